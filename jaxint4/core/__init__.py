@@ -1,0 +1,1 @@
+"""Quantized values: formats, their arithmetic and their packing."""

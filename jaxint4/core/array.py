@@ -1,0 +1,208 @@
+"""The value that stands where a weight stood."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxint4.core import grids, packing
+from jaxint4.core.format import Format
+from jaxint4.core.packing import PANEL, Layout
+from jaxint4.core.scales import read_scales
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedArray:
+    """A packed weight, or a stack of them. It is a pytree.
+
+    One weight is held as a matrix [inputs, outputs] whose inputs are its `in_axes`, flattened, and
+    whose entries are `scale * (code - zero)` or `scale * levels[code]`. `core.packing` gives the
+    shapes of the leaves. Any further leading axes on them are the stack, so `scan` and `vmap` slice
+    it without touching the static fields.
+
+    Attributes:
+        words: The packed codes.
+        scales: Floats, or uint8 when double-quantized.
+        zeros: The packed zero points of an asymmetric integer grid.
+        meta_scales: float32[P, ceil(G/4)] when double-quantized; see `core.scales`.
+        format: The grid and grouping.
+        weight_shape: The shape of one weight of the stack.
+        in_axes: The axes of `weight_shape` that a product contracts, and groups lie along.
+        dtype: The type that `dequantize` returns.
+        layout: The order of the codes in `words`.
+    """
+
+    words: Array
+    scales: Array
+    zeros: Array | None
+    meta_scales: Array | None
+    format: Format = _static()
+    weight_shape: tuple[int, ...] = _static()
+    in_axes: tuple[int, ...] = _static()
+    dtype: np.dtype = _static()
+    layout: Layout = _static()
+
+    def __repr__(self) -> str:
+        shape = self.shape if hasattr(self.scales, "shape") else self.weight_shape
+        return f"QuantizedArray({self.dtype}{list(shape)}, {self.format})"
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return tuple(self.scales.shape[:-3])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack_shape + self.weight_shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.weight_shape[axis] for axis in self.in_axes)
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.weight_shape) // self.inputs
+
+    @property
+    def nbytes(self) -> int:
+        """All that is held, padding too."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Bits for codes, scales and zero points, padding aside."""
+        return self.format.bits_per_weight(self.inputs)
+
+    @jax.jit
+    def codes(self) -> Array:
+        """Returns int32 codes shaped like the weight; signed when symmetric."""
+        offset = self.format.midpoint if self.format.symmetric else 0
+        return self._as_weight(lambda one: one.unpack()[0].astype(jnp.int32) - offset)
+
+    @functools.partial(jax.jit, static_argnames="dtype")
+    def dequantize(self, dtype: DTypeLike | None = None) -> Array:
+        """Returns the dense weight, in its original type unless another is given."""
+        return self._as_weight(lambda one: _narrow(one.decode(), dtype or self.dtype))
+
+    @jax.jit
+    def take(self, channels: Array) -> Array:
+        """Decodes only these output channels, to [*channels.shape, inputs]: an embedding lookup."""
+        flat = channels.reshape(-1)
+        panels, lanes = flat // PANEL, flat % PANEL
+
+        def lane(panel: Array, index: Array) -> Array:
+            one = jax.tree.map(lambda leaf: leaf[panel][None], self)
+            return one.decode()[0, :, index]
+
+        rows = jax.lax.map(lambda at: lane(*at), (panels, lanes), batch_size=64)
+        return _narrow(rows, self.dtype).reshape(*channels.shape, self.inputs)
+
+    def unpack(self) -> tuple[Array, Array, Array | None]:
+        """Returns one matrix's codes [P, inputs, 64], scales and zero points [P, groups, 64]."""
+        bits, groups = self.format.bits, self.format.group_count(self.inputs)
+        codes = packing.unpack_codes(self.words, bits, self.layout)[:, : self.inputs]
+        zeros = None if self.zeros is None else packing.unpack_zeros(self.zeros, bits)[:, :groups]
+        return codes, read_scales(self.scales, self.meta_scales)[:, :groups], zeros
+
+    def decode(self) -> Array:
+        """Returns one matrix's values as float32[P, inputs, 64]."""
+        codes, scales, zeros = self.unpack()
+        zeros = None if zeros is None else zeros[:, :, None]
+        values = grids.decode(to_groups(codes, self.format), scales[:, :, None], zeros, self.format)
+        return from_groups(values, self.inputs)
+
+    def with_layout(self, layout: Layout) -> "QuantizedArray":
+        """Returns the same values, packed for another backend."""
+        return self if layout == self.layout else _repack(self, layout)
+
+    def _as_weight(self, panels_of: Callable[["QuantizedArray"], Array]) -> Array:
+        order = matrix_order(len(self.weight_shape), self.in_axes)
+
+        def one_weight(one: QuantizedArray) -> Array:
+            matrix = packing.from_panels(panels_of(one))[:, : self.outputs]
+            moved = matrix.reshape([self.weight_shape[axis] for axis in order])
+            return moved.transpose(np.argsort(order).tolist())
+
+        return over_stack(one_weight, len(self.stack_shape))(self)
+
+
+def pack(
+    codes: Array, scales: Array, zeros: Array | None, meta_scales: Array | None, **static: Any
+) -> QuantizedArray:
+    """Builds one matrix from unpacked codes and zero points and stored scales, all in panels."""
+    fmt, layout = static["format"], static["layout"]
+    groups = packing.padded_groups(codes.shape[1], fmt, layout)
+    rows = -(-groups // packing.GROUPS_PER_ROW)
+    return QuantizedArray(
+        packing.pack_codes(codes, fmt.bits, layout),
+        packing.pad_axis(scales, 1, groups),
+        None if zeros is None else packing.pack_zeros(packing.pad_axis(zeros, 1, groups), fmt.bits),
+        None if meta_scales is None else packing.pad_axis(meta_scales, 1, rows),
+        **static,
+    )
+
+
+def is_quantized(value: object) -> bool:
+    """The `is_leaf` that stops a tree traversal at quantized weights."""
+    return isinstance(value, QuantizedArray)
+
+
+def matrix_order(ndim: int, in_axes: tuple[int, ...]) -> tuple[int, ...]:
+    """A weight's axes, inputs first."""
+    return in_axes + tuple(axis for axis in range(ndim) if axis not in in_axes)
+
+
+def to_groups(panels: Array, fmt: Format) -> Array:
+    """[P, inputs, 64] -> [P, groups, group length, 64]; zeros fill a short last group."""
+    length = fmt.group_length(panels.shape[1])
+    return packing.pad_axis(panels, 1, length).reshape(len(panels), -1, length, PANEL)
+
+
+def from_groups(groups: Array, inputs: int) -> Array:
+    return groups.reshape(len(groups), -1, PANEL)[:, :inputs]
+
+
+def over_stack(fn: Callable[..., Any], ndim: int) -> Callable[..., Any]:
+    """Maps `fn` over the first `ndim` axes of its arguments."""
+    return over_stack(jax.vmap(fn), ndim - 1) if ndim else fn
+
+
+def _narrow(values: Array, dtype: DTypeLike) -> Array:
+    # A rounded scale can put the top level just past the type's largest number.
+    largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(values.dtype).max))
+    return jnp.clip(values, -largest, largest).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def _repack(weight: QuantizedArray, layout: Layout) -> QuantizedArray:
+    groups = weight.format.group_count(weight.inputs)
+    static = {
+        name: getattr(weight, name) for name in ("format", "weight_shape", "in_axes", "dtype")
+    }
+
+    def one_matrix(one: QuantizedArray) -> QuantizedArray:
+        codes, _, zeros = one.unpack()
+        meta = one.meta_scales
+        meta = None if meta is None else meta[:, : -(-groups // packing.GROUPS_PER_ROW)]
+        return pack(codes, one.scales[:, :groups], zeros, meta, **static, layout=layout)
+
+    return over_stack(one_matrix, len(weight.stack_shape))(weight)

@@ -1,0 +1,48 @@
+"""The arithmetic between weights and codes. Everything here broadcasts; nothing is packed.
+
+Codes are unsigned: a symmetric grid stores its signed code plus `Format.midpoint`.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxint4.core.format import Format
+
+
+def covering_scales(low: Array, high: Array, fmt: Format) -> Array:
+    """Returns the scales whose grids just span [low, high], where low <= 0 <= high."""
+    if fmt.has_zero_points:
+        steps = 2**fmt.bits - 1
+        return high / steps - low / steps  # high - low can overflow
+    return jnp.maximum(high, -low) / (1 if fmt.levels else fmt.midpoint - 1)
+
+
+def zero_points(low: Array, scales: Array, fmt: Format) -> Array | None:
+    """Returns the codes that stand for zero when code 0 stands for `low`."""
+    if not fmt.has_zero_points:
+        return None
+    return jnp.clip(jnp.round(-low / scales), 0, 2**fmt.bits - 1).astype(jnp.uint8)
+
+
+def encode(weights: Array, scales: Array, zeros: Array | None, fmt: Format) -> Array:
+    """Returns the nearest code to each weight."""
+    steps = weights / scales
+    if fmt.levels:
+        levels, codes = np.unique(np.asarray(fmt.levels, np.float32), return_index=True)
+        nearest = jnp.full(steps.shape, codes[0], jnp.uint8)
+        for code, boundary in zip(codes[1:], (levels[1:] + levels[:-1]) / 2, strict=True):
+            nearest = jnp.where(steps > boundary, np.uint8(code), nearest)
+        return nearest
+    zero, lowest = (fmt.midpoint, 1) if zeros is None else (zeros, 0)
+    return jnp.clip(jnp.round(steps) + zero, lowest, 2**fmt.bits - 1).astype(jnp.uint8)
+
+
+def decode(codes: Array, scales: Array, zeros: Array | None, fmt: Format) -> Array:
+    """Returns the float32 value of each code."""
+    if fmt.levels:
+        steps = jnp.asarray(fmt.levels, jnp.float32).at[codes].get(mode="promise_in_bounds")
+    else:
+        zero = fmt.midpoint if zeros is None else zeros.astype(jnp.float32)
+        steps = codes.astype(jnp.float32) - zero
+    return steps * scales.astype(jnp.float32)

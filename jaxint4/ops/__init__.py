@@ -1,0 +1,1 @@
+"""Products with quantized weights, and the kernels behind them."""

@@ -1,0 +1,51 @@
+"""Which kernel runs a product.
+
+A kernel is a module with two functions of `(x, weights, product)`: `choose`, which reads only
+shapes and types and returns a `Choice`, and `multiply`, which repacks the weights if it must.
+`multiply` raises ValueError where `choose` would have fallen back for want of support.
+"""
+
+import importlib
+from types import ModuleType
+
+from jax import Array
+
+from jaxint4.ops import xla
+from jaxint4.ops.product import Choice, Product, Weight, warn_once
+
+KERNELS = ("cpu", "gpu")
+IMPLEMENTATIONS = ("xla", *KERNELS)
+
+
+def choose(x: Array, weights: tuple[Weight, ...], product: Product, platform: str) -> Choice:
+    if platform not in KERNELS:
+        return Choice("xla", f"there is no fused kernel for {platform}", fallback=True)
+    return _kernel(platform).choose(x, weights, product)
+
+
+def multiply(
+    x: Array,
+    weights: tuple[Weight, ...],
+    product: Product,
+    platform: str,
+    implementation: str | None,
+) -> Array:
+    """Runs the named implementation, or else the best one for the platform."""
+    if implementation is None:
+        choice = choose(x, weights, product, platform)
+        if choice.fallback:
+            warn_once(choice.reason)
+        implementation = choice.implementation
+    if implementation == "xla":
+        return xla.multiply(x, weights, product, by_panel=platform == "cpu")
+    if implementation != platform:
+        raise ValueError(
+            f"implementation={implementation!r} cannot run on {platform}. "
+            "Leave it out to get the best kernel for the device."
+        )
+    return _kernel(implementation).multiply(x, weights, product)
+
+
+def _kernel(name: str) -> ModuleType:
+    # Imported on first use: LLVM and Pallas each add to start-up, and a process needs only one.
+    return importlib.import_module(f"jaxint4.ops.{name}")

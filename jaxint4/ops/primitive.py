@@ -1,0 +1,92 @@
+"""The product as a JAX primitive, so that every transformation reaches the fused kernels.
+
+It is linear in x, and its transpose is itself with the other axis contracted. So derivatives of
+any order keep only the packed weights. The kernel is chosen at lowering, when the platform is known.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxint4.ops import dispatch, xla
+from jaxint4.ops.product import Product, Weight
+
+product_p = Primitive("jaxint4_matmul")
+
+
+def bind(
+    x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
+) -> Array:
+    leaves, tree = jax.tree.flatten(weights)
+    return product_p.bind(x, *leaves, tree=tree, product=product, implementation=implementation)
+
+
+@product_p.def_impl
+@functools.partial(jax.jit, static_argnames=("tree", "product", "implementation"))
+def _evaluate(*operands: Array, **params: Any) -> Array:
+    return product_p.bind(*operands, **params)
+
+
+@product_p.def_abstract_eval
+def _result_type(x: Any, *leaves: Any, tree: Any, product: Product, **_: Any) -> Any:
+    columns = sum(map(product.columns, tree.unflatten(leaves)))
+    return x.update(shape=(x.shape[0], columns), dtype=product.out_dtype, weak_type=False)
+
+
+def _lower(
+    platform: str, x: Array, *leaves: Array, tree: Any, product: Product, implementation: str | None
+) -> Array:
+    return dispatch.multiply(x, tree.unflatten(leaves), product, platform, implementation)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
+    (x, *leaves), (x_dot, *leaf_dots) = primals, tangents
+    terms = [] if type(x_dot) is ad.Zero else [product_p.bind(x_dot, *leaves, **params)]
+    if moving := {i: dot for i, dot in enumerate(leaf_dots) if type(dot) is not ad.Zero}:
+        # Scales or a dense weight are being differentiated too, which only XLA can do.
+        def in_weights(changed: dict[int, Array]) -> Array:
+            weights = params["tree"].unflatten(changed.get(i, a) for i, a in enumerate(leaves))
+            return xla.multiply(x, weights, params["product"], by_panel=False)
+
+        terms.append(jax.jvp(in_weights, [{i: leaves[i] for i in moving}], [moving])[1])
+    return product_p.bind(*primals, **params), functools.reduce(jnp.add, terms)
+
+
+def _transpose(
+    cotangent: Any, x: Any, *leaves: Array, tree: Any, product: Product, implementation: str | None
+) -> list[Array | None]:
+    weights = tree.unflatten(leaves)
+    dtype = x.aval.dtype
+    back = Product(not product.transposed, dtype if len(weights) == 1 else np.dtype("float32"))
+    edges = np.cumsum([product.columns(weight) for weight in weights])[:-1]
+    parts = jnp.split(ad.instantiate_zeros(cotangent), edges, axis=1)
+    terms = [bind(part, (w,), back, implementation) for part, w in zip(parts, weights, strict=True)]
+    return [functools.reduce(jnp.add, terms).astype(dtype), *[None] * len(leaves)]
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
+    mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
+    if list(mapped) == [0]:  # more rows for the same weights
+        batch, rows, width = mapped[0].shape
+        result = product_p.bind(mapped[0].reshape(batch * rows, width), *operands[1:], **params)
+        return result.reshape(batch, rows, result.shape[1]), 0
+
+    def one(sliced: dict[int, Array]) -> Array:
+        return product_p.bind(*(sliced.get(i, a) for i, a in enumerate(operands)), **params)
+
+    return lax.map(one, mapped), 0
+
+
+ad.primitive_jvps[product_p] = _jvp
+ad.primitive_transposes[product_p] = _transpose
+batching.primitive_batchers[product_p] = _batch
+for _target, _platform in {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu", None: "this device"}.items():
+    _rule = mlir.lower_fun(functools.partial(_lower, _platform), multiple_results=False)
+    mlir.register_lowering(product_p, _rule, platform=_target)

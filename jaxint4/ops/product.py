@@ -1,0 +1,67 @@
+"""What a kernel is asked to compute, and what it answers."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+from jax import Array
+
+from jaxint4.core.array import QuantizedArray
+
+Weight = Array | QuantizedArray
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """x[rows, contracted] times one or more matrices, with the results side by side.
+
+    A quantized weight is its matrix [inputs, outputs], whatever its `in_axes`. Several weights
+    come only untransposed, all quantized, and alike but for their outputs.
+
+    Attributes:
+        transposed: Contract the matrix's second axis, as the gradient in x does.
+        out_dtype: The type of the result. Sums are float32 whatever it is.
+    """
+
+    transposed: bool
+    out_dtype: np.dtype
+
+    def columns(self, weight: Weight) -> int:
+        return matrix_shape(weight)[0 if self.transposed else 1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The kernel that runs a product, and why.
+
+    Attributes:
+        implementation: "xla", "cpu" or "gpu".
+        reason: What the kernel does here, or what kept the fused one from running.
+        fallback: Whether this is slower than the backend's fused kernel would be.
+    """
+
+    implementation: str
+    reason: str
+    fallback: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.implementation}: {self.reason}"
+
+
+class SlowPathWarning(UserWarning):
+    """A product runs without its fused kernel. Filter this as "error" for a strict mode."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(reason: str) -> None:
+    if reason not in _warned:
+        warnings.warn(f"jaxint4 is using its slower XLA path: {reason}", SlowPathWarning, 2)
+        _warned.add(reason)
+
+
+def matrix_shape(weight: Weight) -> tuple[int, ...]:
+    if isinstance(weight, QuantizedArray):
+        return weight.inputs, weight.outputs
+    return weight.shape[-2:]
