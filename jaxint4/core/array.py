@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core import grids, packing
 from jaxint4.core.format import Format
 from jaxint4.core.packing import PANEL, Layout
 from jaxint4.core.scales import read_scales
+from jaxint4.core.slow import warn_once
 
 
 def _static() -> Any:
@@ -134,6 +135,29 @@ class QuantizedArray:
         """Returns the same values, packed for another backend."""
         return self if layout == self.layout else _repack(self, layout)
 
+    def __jax_array__(self) -> Array:
+        """Lets code written for float weights run, on a dense copy and with a warning."""
+        warn_once(
+            "code that expects a float array was given a QuantizedArray, so each call makes it "
+            "dense. Use jaxint4.matmul or Int4Dense, or call jaxint4.dequantize yourself."
+        )
+        return lax.stop_gradient(self).dequantize()
+
+    def __getitem__(self, index: Any) -> Array:
+        """How an NNX layer reads its kernel."""
+        return self.__jax_array__()[index]
+
+    __iter__ = None  # or Python would iterate by index, and JAX's indices never run out
+
+    def unbox(self) -> Array:
+        """How a linen layer reads its kernel; the next two are the rest of that protocol."""
+        return self.__jax_array__()
+
+    def add_axis(self, index: int, params: Any) -> "QuantizedArray":
+        return self
+
+    remove_axis = add_axis
+
     def _as_weight(self, panels_of: Callable[["QuantizedArray"], Array]) -> Array:
         order = matrix_order(len(self.weight_shape), self.in_axes)
 
@@ -161,7 +185,7 @@ def pack(
     )
 
 
-def is_quantized(value: object) -> bool:
+def is_quantized(value: object) -> TypeGuard[QuantizedArray]:
     """The `is_leaf` that stops a tree traversal at quantized weights."""
     return isinstance(value, QuantizedArray)
 

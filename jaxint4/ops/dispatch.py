@@ -10,8 +10,9 @@ from types import ModuleType
 
 from jax import Array
 
+from jaxint4.core.slow import warn_once
 from jaxint4.ops import xla
-from jaxint4.ops.product import Choice, Product, Weight, warn_once
+from jaxint4.ops.product import Choice, Product, Weight
 
 KERNELS = ("cpu", "gpu")
 IMPLEMENTATIONS = ("xla", *KERNELS)

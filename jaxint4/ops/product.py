@@ -1,12 +1,12 @@
 """What a kernel is asked to compute, and what it answers."""
 
 import dataclasses
-import warnings
 
 import numpy as np
 from jax import Array
 
 from jaxint4.core.array import QuantizedArray
+from jaxint4.core.slow import SlowPathWarning as SlowPathWarning
 
 Weight = Array | QuantizedArray
 
@@ -46,19 +46,6 @@ class Choice:
 
     def __str__(self) -> str:
         return f"{self.implementation}: {self.reason}"
-
-
-class SlowPathWarning(UserWarning):
-    """A product runs without its fused kernel. Filter this as "error" for a strict mode."""
-
-
-_warned: set[str] = set()
-
-
-def warn_once(reason: str) -> None:
-    if reason not in _warned:
-        warnings.warn(f"jaxint4 is using its slower XLA path: {reason}", SlowPathWarning, 2)
-        _warned.add(reason)
 
 
 def matrix_shape(weight: Weight) -> tuple[int, ...]:

@@ -1,0 +1,176 @@
+"""Quantizing and dequantizing arrays, pytrees and Flax models."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxint4.core.array import is_quantized
+from jaxint4.core.format import INT4, Format
+from jaxint4.core.nearest import quantize_array
+from jaxint4.core.paths import Patterns, as_patterns, list_names, path_name, select
+
+Axes = int | Sequence[int]
+
+
+def quantize(
+    tree: Any,
+    fmt: Format = INT4,
+    *,
+    skip: Patterns = (),
+    include: Patterns = (),
+    axes: Axes | Mapping[str, Axes] | None = None,
+) -> Any:
+    """Rounds an array, or the `kernel` leaves of a tree or NNX model, to the nearest codes.
+
+    The argument is left as it was. Weights that are quantized already keep their format.
+
+    Args:
+        tree: An array [..., in, out], or any pytree.
+        fmt: The format of the result.
+        skip: Globs over paths joined by "/", for weights to leave as they are.
+        include: Globs for further weights to take, such as "embedding". A vector is taken only
+            by a glob that ends in its own name.
+        axes: The axes that a product contracts, or a mapping from globs to those; the first match
+            wins. By default the second-last, and an `embedding`'s last. In a tree, weights with
+            three or more axes need it: -2 for a stack, 0 for [in, heads, dim].
+
+    Example:
+        >>> layer = {"kernel": jnp.ones((64, 8)), "bias": jnp.zeros(8)}
+        >>> quantize({"up": layer, "head": layer}, skip="head")["up"]["kernel"]
+        QuantizedArray(float32[64, 8], int4 asymmetric, group 64)
+    """
+    if is_quantized(tree):
+        raise TypeError("The weight is quantized already. Dequantize it to change its format.")
+    leaves = named_leaves(tree)
+    if [leaf.names for leaf in leaves] == [[""]] and hasattr(leaves[0].value, "dtype"):
+        if skip or include or isinstance(axes, Mapping):
+            raise ValueError("Globs select the leaves of a tree, but this is a single array.")
+        return quantize_array(leaves[0].value, fmt, axes=axes)
+
+    chosen = _choose(leaves, skip, include, getattr(tree, "unquantized", ()))
+    in_axes = _contracted_axes(chosen, axes)
+
+    def convert(name: str, value: Any) -> Any:
+        if name not in in_axes:
+            return value
+        return quantize_array(value, fmt, axes=in_axes[name], name=name)
+
+    return map_weights(convert, tree)
+
+
+def dequantize(tree: Any, dtype: DTypeLike | None = None) -> Any:
+    """Makes every quantized weight dense again, in its original type unless another is given.
+
+    Example:
+        >>> dequantize(quantize(jnp.array([0.0, 15.0, 4.2]))).tolist()
+        [0.0, 15.0, 4.0]
+    """
+    return map_weights(lambda _, w: w.dequantize(dtype) if is_quantized(w) else w, tree)
+
+
+@dataclasses.dataclass
+class Leaf:
+    """A value in a tree, out of Flax's box. A variable that layers share has several names."""
+
+    names: list[str]
+    value: Any
+
+
+def named_leaves(tree: Any) -> list[Leaf]:
+    """Lists a tree's leaves, each quantized weight as one."""
+    leaves: dict[object, Leaf] = {}
+    for position, (path, node) in enumerate(jax.tree.leaves_with_path(tree, _is_weight)):
+        boxes = _boxes_of(node)
+        key, value = (("box", id(node)), boxes.unbox(node)) if boxes else (position, node)
+        leaves.setdefault(key, Leaf([], value)).names.append(path_name(path))
+    return list(leaves.values())
+
+
+def map_weights(fn: Callable[[str, Any], Any], tree: Any) -> Any:
+    """Returns a tree of `fn(first name, value)`, in new Flax boxes that are shared as before."""
+    made: dict[int, Any] = {}
+
+    def visit(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        if not (boxes := _boxes_of(node)):
+            return fn(path_name(path), node)
+        if id(node) not in made:
+            made[id(node)] = boxes.rebox(node, fn(path_name(path), boxes.unbox(node)))
+        return made[id(node)]
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=_is_weight)
+
+
+def _choose(leaves: list[Leaf], skip: Patterns, include: Patterns, spared: Patterns) -> list[Leaf]:
+    arrays = {name: leaf.value for leaf in leaves for name in leaf.names if _is_float(leaf.value)}
+    wanted = {name for name in arrays if _last(name) == "kernel"}
+    wanted -= select(arrays, spared)
+    for pattern in as_patterns(include, "include"):
+        matrices = [n for n, a in arrays.items() if a.ndim > 1 or _last(n) == _last(pattern)]
+        wanted |= select(matrices, pattern, "include")
+    # Matrices first, since a long list of names is cut short.
+    skipped = select(sorted(arrays, key=lambda name: arrays[name].ndim < 2), skip)
+    chosen = [
+        leaf
+        for leaf in leaves
+        if wanted.intersection(leaf.names) and skipped.isdisjoint(leaf.names)
+    ]
+    if dense := [leaf for leaf in chosen if not is_quantized(leaf.value)]:
+        return dense
+    if chosen:
+        raise ValueError("The weights are quantized already. Dequantize them to change the format.")
+    if wanted:
+        raise ValueError(f"There is nothing to quantize: skip={skip!r} matches every weight.")
+    raise ValueError(
+        "There is nothing to quantize: no float array in the tree is named 'kernel'. "
+        f"Choose weights with include=, from: {list_names(arrays)}."
+    )
+
+
+def _contracted_axes(
+    chosen: list[Leaf], axes: Axes | Mapping[str, Axes] | None
+) -> dict[str, Axes | None]:
+    names = [name for leaf in chosen for name in leaf.names]
+    given: dict[str, Axes | None] = {}
+    for pattern, value in (axes if isinstance(axes, Mapping) else {"*": axes}).items():
+        given = dict.fromkeys(select(names, pattern, "axes"), value) | given
+
+    def of(leaf: Leaf) -> Axes | None:
+        name, shape = leaf.names[0], leaf.value.shape
+        if explicit := [given[n] for n in leaf.names if given.get(n) is not None]:
+            return explicit[0]
+        if len(shape) > 2:
+            raise ValueError(
+                f"{name} has shape {shape}, so it may be a stack or an attention projection. Say "
+                f"which axes are its inputs, as in axes={{{name!r}: -2}} for a stack, or skip it."
+            )
+        return -1 if _last(name) == "embedding" else None
+
+    return {leaf.names[0]: of(leaf) for leaf in chosen}
+
+
+def _last(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _is_float(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array | np.ndarray)
+    return is_quantized(value) or (is_array and jnp.issubdtype(value.dtype, jnp.floating))
+
+
+def _is_weight(node: Any) -> bool:
+    return is_quantized(node) or bool(_boxes_of(node))
+
+
+def _boxes_of(node: Any) -> Any:
+    """Returns `core.variables` if the node is a Flax box. Other trees never import Flax."""
+    if "flax" not in sys.modules:
+        return None
+    from jaxint4.core import variables
+
+    return variables if variables.is_box(node) else None

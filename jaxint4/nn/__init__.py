@@ -1,0 +1,1 @@
+"""Flax layers with quantized weights."""
