@@ -1,0 +1,93 @@
+"""Choosing the next token, on the device."""
+
+import dataclasses
+import math
+import numbers
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+NOT_FINITE = -1  # the token for a row whose logits hold NaN or infinity
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """How to draw from the logits. Changing a number compiles nothing new.
+
+    Attributes:
+        temperature: 0 takes the likeliest token.
+        top_k: Draw from only this many of the likeliest tokens.
+        top_p: Then from only the fewest whose probabilities reach this sum.
+    """
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more, got {self.temperature}.")
+        if self.top_k is not None:
+            check_count(self.top_k, "top_k", least=1)
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}.")
+
+    def __call__(self, logits: Array, key: Array | None, step: int) -> Array:
+        """float32[batch, vocab] -> int32[batch]."""
+        if self.temperature == 0:
+            return _likeliest(logits)
+        return _draw(logits, key, step, float(self.temperature), self.top_k, self.top_p)
+
+
+def check_count(value: object, name: str, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+
+
+@jax.jit
+def _likeliest(logits: Array) -> Array:
+    return _flag_not_finite(jnp.argmax(logits, axis=-1), logits)
+
+
+@jax.jit
+def _draw(
+    logits: Array,
+    key: Array,
+    step: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
+) -> Array:
+    scaled = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30)
+    weights = jnp.exp(scaled)
+    if top_k is not None:
+        weights = _keep_largest(weights, jnp.ones_like(weights), top_k)
+    if top_p is not None:
+        weights = _keep_largest(weights, weights, top_p * weights.sum(-1, keepdims=True))
+    drawn = jax.random.categorical(
+        jax.random.fold_in(key, step), jnp.where(weights > 0, scaled, -jnp.inf)
+    )
+    return _flag_not_finite(drawn, logits)
+
+
+def _keep_largest(weights: Array, mass: Array, enough: Array | int) -> Array:
+    """Zeroes all but the largest weights, in [0, 1], whose `mass` adds up to `enough`.
+
+    Positive floats sort as their bits do, so the cut is found bit by bit, far faster than a sort.
+    """
+    bits = lax.bitcast_convert_type(weights, jnp.int32)
+
+    def raise_cut(index: Array, cut: Array) -> Array:
+        higher = cut | (1 << 29 >> index).astype(jnp.int32)
+        reached = jnp.where(bits >= higher, mass, 0).sum(-1, keepdims=True) >= enough
+        return jnp.where(reached, higher, cut)
+
+    cut = lax.fori_loop(0, 30, raise_cut, jnp.zeros((len(weights), 1), jnp.int32))
+    return jnp.where(bits >= cut, weights, 0)
+
+
+def _flag_not_finite(tokens: Array, logits: Array) -> Array:
+    return jnp.where(jnp.isfinite(logits).all(-1), tokens, NOT_FINITE).astype(jnp.int32)
