@@ -1,0 +1,121 @@
+"""The fused CPU kernel: x86-64 code generated with LLVM and called through XLA's FFI."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import threading
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxint4.core import packing
+from jaxint4.core.array import QuantizedArray
+from jaxint4.ops.cpu import activations, blocked, dense, ffi, floats, plan, processor, streamed
+from jaxint4.ops.cpu.ir import I64, PTR, VOID, Function, Module
+from jaxint4.ops.cpu.job import Job
+from jaxint4.ops.cpu.kernel import Kernel
+from jaxint4.ops.product import Choice, Product, Weight
+
+_LOOPS = {
+    "streamed": (streamed.compute, "decodes in registers"),
+    "blocked": (blocked.compute, "decodes a block at a time in cache"),
+    "dots": (dense.dots, "reads the dense weight once"),
+    "sums": (dense.sums, "reads the dense weight once"),
+}
+_ARITHMETIC = {"floats": "float32", "pairs": "bfloat16", "digits": "wide fixed-point"}
+_MOST_FLOAT32_ROWS = 32
+_registering = threading.Lock()
+
+
+def choose(x: Array, weights: tuple[Weight, ...], product: Product) -> Choice:
+    weight = weights[0]
+    if not isinstance(weight, QuantizedArray) and _suits_xla(x, weight, product):
+        return Choice("xla", "XLA's own dense product suits these shapes and types")
+    if obstacle := _obstacle(x, weight):
+        return Choice("xla", obstacle, fallback=True)
+    kernel = plan.pick_kernel(x, weight, product, processor.host())
+    products = _ARITHMETIC[kernel.arithmetic]
+    return Choice("cpu", f"{kernel.processor}, {_LOOPS[kernel.method][1]}, {products} products")
+
+
+def multiply(x: Array, weights: tuple[Weight, ...], product: Product) -> Array:
+    if obstacle := _obstacle(x, weights[0]):
+        raise ValueError(f"The CPU kernel cannot run: {obstacle}.")
+    weights = tuple(_in_panels(w) if isinstance(w, QuantizedArray) else w for w in weights)
+    kernel = plan.pick_kernel(x, weights[0], product, processor.host())
+    sizes, parts = plan.lay_out(x, weights, product, kernel)
+    scratch = sizes.blocks * sizes.block_rows * sizes.spans * kernel.span_bytes
+    results = (
+        jax.ShapeDtypeStruct((sizes.rows, sizes.columns), np.dtype(kernel.out_type)),
+        jax.ShapeDtypeStruct((scratch,), np.uint8),
+    )
+    with _registering:
+        target = _target(kernel)
+    numbers = np.array([*sizes, *itertools.chain(*parts)], np.int64)
+    result, _ = jax.ffi.ffi_call(target, results)(x, *jax.tree.leaves(weights), plan=numbers)
+    return result.astype(product.out_dtype)
+
+
+def _suits_xla(x: Array, weight: Array, product: Product) -> bool:
+    types = {x.dtype.name, weight.dtype.name}
+    if weight.ndim < 2 or weight.size == 0 or not types <= floats.STORAGE.keys():
+        return True
+    is_narrow = product.columns(weight) < packing.PANEL
+    return x.shape[0] > _MOST_FLOAT32_ROWS and (is_narrow or weight.dtype == np.float32)
+
+
+def _obstacle(x: Array, weight: Weight) -> str | None:
+    if not (host := processor.host()).is_supported:
+        return f"it needs Linux on x86-64 with AVX2, FMA and F16C, and this is {host.name}"
+    if (version := ffi.version()) not in ffi.KNOWN_VERSIONS:
+        name = ".".join(map(str, version)) or "unreadable"
+        return f"this jaxlib's FFI version ({name}) is not one the CPU kernel knows"
+    types = [x.dtype]
+    if not isinstance(weight, QuantizedArray):
+        if weight.size == 0:
+            return "the weight is empty"
+        types.append(weight.dtype)
+    elif weight.meta_scales is None:
+        types.append(weight.scales.dtype)
+    for dtype in types:
+        if dtype.name not in floats.STORAGE:
+            return f"the CPU kernel takes float32, bfloat16 and float16, not {dtype}"
+    return None
+
+
+def _in_panels(weight: QuantizedArray) -> QuantizedArray:
+    """Repacks if it must, and checks the leaves, since the machine code trusts their sizes."""
+    weight, fmt = weight.with_layout("panels"), weight.format
+    panels = -(-weight.outputs // packing.PANEL)
+    words = packing.padded_inputs(weight.inputs, "panels") * fmt.bits // 32
+    groups = packing.padded_groups(weight.inputs, fmt, "panels")
+    quads = -(-groups // packing.GROUPS_PER_ROW)
+    scale_type = "uint8" if fmt.double_quant else weight.scales.dtype.name
+    expected = {
+        "words": ("uint32", (panels, words, packing.PANEL)),
+        "scales": (scale_type, (panels, groups, packing.PANEL)),
+        "zeros": (f"uint{4 * fmt.bits}", (panels, quads, packing.PANEL))
+        if fmt.has_zero_points
+        else None,
+        "meta_scales": ("float32", (panels, quads)) if fmt.double_quant else None,
+    }
+    for name, wanted in expected.items():
+        leaf = getattr(weight, name)
+        if (found := None if leaf is None else (leaf.dtype.name, leaf.shape)) != wanted:
+            raise ValueError(f"The {name} of {weight!r} must be {wanted}, got {found}.")
+    return weight
+
+
+@functools.cache
+def _target(kernel: Kernel) -> str:
+    """Compiles and registers a kernel. Its name is the same in every process, for JAX's cache."""
+    module = Module()
+    activations.emit_prepare(module, kernel)
+    record, task = Function(module, "compute", VOID, PTR, I64).arguments
+    _LOOPS[kernel.method][0](task, Job(record), kernel)
+    identity = sorted(kernel.processor.features), dataclasses.astuple(kernel)[1:]
+    name = f"jaxint4_{kernel.method}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+    ffi.register(name, module, kernel.processor)
+    return name

@@ -1,0 +1,109 @@
+"""Three ways to multiply an octet of activations by a vector of channels.
+
+Each takes the octet in `steps`. A step multiplies one decoded vector by 32 bits of x, broadcast,
+once for each of a row's `places`.
+"""
+
+import functools
+import operator
+
+import ml_dtypes
+import numpy as np
+
+from jaxint4.ops.cpu.activations import UNIT_OFFSET
+from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, Function, Value
+from jaxint4.ops.cpu.kernel import Kernel
+from jaxint4.ops.cpu.packed import Panel
+
+
+class Floats:
+    """float32 multiply-adds, for any weight and any x."""
+
+    steps, places = 8, 1
+
+    def __init__(self, fn: Function, kernel: Kernel) -> None:
+        self.fn, self.kernel, self.lanes = fn, kernel, kernel.lanes
+
+    def start(self, zeros: Value, x: Value, place: int) -> Value:
+        """The sum before a span's first step; `x` is the row's prepared span."""
+        return self.fn.const(F32 * self.lanes, 0)
+
+    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Value:
+        return panel.level(words, step, zeros)
+
+    def broadcast(self, octet: Value, step: int, place: int = 0) -> Value:
+        return (octet + 4 * (place * self.steps + step)).load(F32).splat(self.lanes)
+
+    def add_product(self, total: Value, weights: Value, x: Value) -> Value:
+        return self.fn.fma(weights, x, total)
+
+    def finish(self, sums: list[Value], x: Value) -> Value:
+        """Returns a span's unscaled sum, given one sum for each place."""
+        return sums[0]
+
+
+class Pairs(Floats):
+    """bfloat16 dot products with float32 sums: two inputs a step, for bfloat16 x."""
+
+    steps = 4
+
+    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Value:
+        packing = self.kernel.packing
+        if packing.has_zeros:  # five bits of code - zero index the table
+            nibbles = (words[0] >> 4 * (step % 2)) & 0x0F0F0F0F
+            codes = (nibbles.view(I8) - (zeros * 0x01010101).view(I8)).view(I32) >> 8 * (step // 2)
+            levels: list[float] = [*range(16), *range(-16, 0)]
+        else:
+            codes, levels = words[0] >> 4 * step, [*(packing.levels or range(-8, 8))] * 2
+        table = self.fn.vector(I16, np.array(levels, ml_dtypes.bfloat16).view(np.int16).tolist())
+        return self.fn.call("llvm.x86.avx512.permvar.hi.512", I16 * 32, table, codes.view(I16))
+
+    def add_product(self, total: Value, weights: Value, x: Value) -> Value:
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return self.fn.call(name, total.type, total, weights.view(BF16), x.view(BF16))
+
+
+class Digits(Floats):
+    """Byte dot products of integer codes with x in fixed point: the least decoding of all.
+
+    Everything up to the span's sum is exact, zero points included.
+    """
+
+    steps = 2
+
+    def __init__(self, fn: Function, kernel: Kernel) -> None:
+        super().__init__(fn, kernel)
+        self.places = kernel.digits
+        self._record = kernel.span_octets * kernel.octet_bytes
+
+    def start(self, zeros: Value, x: Value, place: int) -> Value:
+        return self._add_pairs(zeros, (x + (self._record + 4 * place)).load(I32).splat(self.lanes))
+
+    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Value:
+        return words[step] if len(words) == 2 else (words[0] >> 4 * step) & 0x0F0F0F0F
+
+    def add_product(self, total: Value, weights: Value, x: Value) -> Value:
+        if self.kernel.processor.has_byte_dot:
+            name = "llvm.x86.avx512.vpdpbusd.512"
+            return self.fn.call(name, total.type, total, weights, x.view(I32))
+        name = "avx512.pmaddubs.w.512" if self.lanes == 16 else "avx2.pmadd.ub.sw"
+        kind = I16 * (2 * self.lanes)
+        pairs = self.fn.call(f"llvm.x86.{name}", kind, weights.view(I8), x.view(I8))
+        return total + self._add_pairs(pairs, self.fn.const(kind, 1))
+
+    def finish(self, sums: list[Value], x: Value) -> Value:
+        low, high = (
+            functools.reduce(operator.add, (s << 8 * i for i, s in enumerate(half)))
+            for half in (sums[:2], sums[2:])
+        )
+        shift = self.fn.const(F32 * self.lanes, 65536)
+        total = self.fn.fma(high.cast("sitofp", F32), shift, low.cast("sitofp", F32))
+        return total * (x + (self._record + UNIT_OFFSET)).load(F32).splat(self.lanes)
+
+    def _add_pairs(self, left: Value, right: Value) -> Value:
+        name = "avx512.pmaddw.d.512" if self.lanes == 16 else "avx2.pmadd.wd"
+        return self.fn.call(f"llvm.x86.{name}", I32 * self.lanes, left.view(I16), right.view(I16))
+
+
+def arithmetic_of(fn: Function, kernel: Kernel) -> Floats:
+    return {"floats": Floats, "pairs": Pairs, "digits": Digits}[kernel.arithmetic](fn, kernel)

@@ -1,0 +1,116 @@
+"""Picks the kernel for a product, and cuts the product into tasks."""
+
+import itertools
+
+from jax import Array
+
+from jaxint4.core.array import QuantizedArray
+from jaxint4.core.packing import PANEL
+from jaxint4.ops.cpu import blocked, dense, floats, threads
+from jaxint4.ops.cpu.job import Part, Sizes
+from jaxint4.ops.cpu.kernel import OCTET, Arithmetic, Kernel, Packing
+from jaxint4.ops.cpu.processor import Processor
+from jaxint4.ops.product import Product, Weight
+
+_LONGEST_SPAN = 128  # the sums of its digits still fit 16 bits
+_BUFFER_STEPS = 128  # 32 KiB of decoded weights
+_WORK_PER_THREAD = 1 << 17  # multiply-adds that repay the hand-over
+_COPIES_PER_THREAD = 1 << 15
+
+
+def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor) -> Kernel:
+    rows, depth = x.shape
+    is_wide = processor.lanes == 16
+    stored = _packing(weight) if isinstance(weight, QuantizedArray) else weight.dtype.name
+    out_type = product.out_dtype.name if product.out_dtype.name in floats.STORAGE else "float32"
+    can_pair = x.dtype.name == "bfloat16" and processor.has_bfloat16_dot
+
+    def kernel(method: str, arithmetic: Arithmetic, tile: int, vectors: int, span: int) -> Kernel:
+        types = stored, product.transposed, x.dtype.name, out_type
+        return Kernel(processor, method, arithmetic, *types, tile, vectors, span)  # type: ignore[arg-type]
+
+    if isinstance(stored, str):
+        can_pair &= stored == "bfloat16"
+        if product.transposed and rows <= 16:
+            return kernel("dots", "floats", _even_share(rows, 4 if is_wide else 2), 4, 128)
+        if not product.transposed and rows <= (8 if is_wide else 4):
+            return kernel("sums", "floats", rows, 8 if rows <= 2 else 4, 128)
+    elif not product.transposed and rows <= (32 if is_wide else 4):
+        span = _round_up(_even_share(stored.group or 64, _LONGEST_SPAN), OCTET)
+        span = min(span, stored.group or span)
+        if rows == 1 and not stored.levels and (stored.bits == 4 or processor.has_byte_dot):
+            streamed = kernel("streamed", "digits", 1, 4 if is_wide else 2, span)
+        else:
+            tile = _even_share(rows, 8)
+            vectors = 4 if tile <= (4 if is_wide else 1) else 2
+            arithmetic: Arithmetic = "pairs" if can_pair and stored.bits == 4 else "floats"
+            streamed = kernel("streamed", arithmetic, tile, vectors, span)
+        if streamed.span_octets <= -(-depth // OCTET):
+            return streamed
+    vectors = 4 if is_wide else 2
+    if can_pair:
+        return kernel("blocked", "pairs", 6, vectors, 2 * _BUFFER_STEPS)
+    return kernel("blocked", "floats", 6, vectors, _BUFFER_STEPS)
+
+
+def lay_out(
+    x: Array, weights: tuple[Weight, ...], product: Product, kernel: Kernel
+) -> tuple[Sizes, list[Part]]:
+    rows, depth = x.shape
+    widths = [product.columns(weight) for weight in weights]
+    limit = threads.thread_limit()
+    workers = max(1, min(limit, rows * depth * sum(widths) // _WORK_PER_THREAD))
+
+    strip_columns = PANEL
+    if kernel.method == "sums":  # long runs of each row, the same number for every thread
+        count = _round_up(-(-widths[0] // dense.MAX_STRIP_COLUMNS), workers)
+        strip_columns = _round_up(-(-widths[0] // count), PANEL)
+    counts = [-(-width // strip_columns) for width in widths]
+    strips = sum(counts)
+
+    tasks, block_rows = strips, kernel.rows
+    if kernel.method == "blocked":
+        # Smaller blocks decode more often, but keep all threads busy on a narrow weight.
+        wanted = min(-(-4 * workers // strips), max(1, rows // 96)) if workers > 1 else 1
+        longest = min(blocked.MAX_BLOCK_ROWS, -(-rows // wanted))
+        block_rows = _round_up(_even_share(rows, longest), kernel.rows)
+        tasks *= -(-rows // block_rows)
+    blocks = -(-rows // block_rows)
+    if kernel.method in ("dots", "sums"):  # they read each row of x whole
+        blocks, block_rows = blocks * block_rows, 1
+
+    packed = weights[0] if isinstance(weights[0], QuantizedArray) else None
+    sizes = Sizes(
+        rows=rows,
+        depth=depth,
+        columns=sum(widths),
+        spans=kernel.span_count(depth),
+        blocks=blocks,
+        block_rows=block_rows,
+        strips=strips,
+        strip_columns=strip_columns,
+        octets=-(-packed.inputs // OCTET) if packed else 0,
+        groups=packed.scales.shape[1] if packed else 0,
+        parts=len(weights),
+        tasks=tasks,
+        threads=min(workers, tasks),
+        prepare_threads=min(limit, rows, rows * depth // _COPIES_PER_THREAD),
+    )
+    firsts = (itertools.accumulate(lengths, initial=0) for lengths in (counts, widths))
+    return sizes, list(map(Part, *firsts, widths))
+
+
+def _packing(weight: QuantizedArray) -> Packing:
+    fmt = weight.format
+    group = fmt.group_size if fmt.group_count(weight.inputs) > 1 else None
+    return Packing(fmt.bits, fmt.levels, fmt.has_zero_points, group, weight.scales.dtype.name)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal pieces, none over `most`, that cover the total."""
+    pieces = -(-total // most)
+    return -(-total // pieces)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple

@@ -1,0 +1,70 @@
+"""The loop for a few rows: codes are decoded in registers, and scales applied to a span's sums."""
+
+import functools
+import itertools
+import operator
+
+from jaxint4.core.packing import PANEL
+from jaxint4.ops.cpu import activations, tiles
+from jaxint4.ops.cpu.arithmetic import arithmetic_of
+from jaxint4.ops.cpu.ir import F32, Value, Variable
+from jaxint4.ops.cpu.job import Job
+from jaxint4.ops.cpu.kernel import Kernel
+from jaxint4.ops.cpu.packed import WORD_ROW, Panel
+
+_PREFETCH_BYTES = 4096
+_SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
+
+
+def compute(task: Value, job: Job, kernel: Kernel) -> None:
+    """A task is one panel, for all rows."""
+    fn, strip = task.fn, job.strip(task, kernel.packing.leaves)
+    panel = Panel(strip.leaves, strip.number, job, kernel)
+    totals = fn.allocate(F32, kernel.rows * PANEL)
+    with fn.loop(job.blocks) as block:
+        tiles.clear(totals, kernel.rows * PANEL, kernel)
+        with fn.loop(job.spans) as index:
+            span = activations.locate(index, job, kernel)
+            x = activations.address(block, index, job, kernel)
+            panel.prefetch_groups(span.group)
+            with fn.loop(PANEL, kernel.vectors * kernel.lanes) as column:
+                _add_span(totals, x, panel, span, column, kernel)
+        tiles.write(totals, block * kernel.rows, kernel.rows, job, strip, kernel)
+
+
+def _add_span(
+    totals: Value, x: Value, panel: Panel, span: activations.Span, column: Value, kernel: Kernel
+) -> None:
+    fn, math = x.fn, arithmetic_of(x.fn, kernel)
+    rows = [x + row * kernel.span_bytes for row in range(kernel.rows)]
+    columns = [column + v * kernel.lanes for v in range(kernel.vectors)]
+    zeros = [panel.zeros(span.group, c) for c in columns]
+    places = range(math.places)
+    chains = 2 if math.places == 1 and len(rows) * len(columns) <= _SUMS_IN_FLIGHT else 1
+    sums = {
+        (r, v, place): [Variable(math.start(zeros[v], rows[r], place)) for _ in range(chains)]
+        for r, v, place in itertools.product(range(len(rows)), range(len(columns)), places)
+    }
+    with fn.loop(kernel.span_octets) as i:
+        octet = span.first_octet + i
+        ahead = panel.word_address(octet, column) + _PREFETCH_BYTES
+        for row in range(panel.words_per_octet):
+            for line in range(0, 4 * kernel.lanes * len(columns), 64):
+                (ahead + (row * WORD_ROW + line)).prefetch()
+        words = [panel.words(octet, c) for c in columns]
+        for step in range(math.steps):
+            decoded = [math.decode(panel, w, step, z) for w, z in zip(words, zeros, strict=True)]
+            for r, place in itertools.product(range(len(rows)), places):
+                value = math.broadcast(rows[r] + i * kernel.octet_bytes, step, place)
+                for v, weights in enumerate(decoded):
+                    cell = sums[r, v, place][step % chains]
+                    cell.set(math.add_product(cell.get(), weights, value))
+            fn.fence()
+    for v, first in enumerate(columns):
+        scales = panel.scales(span.group, first)
+        for r, row_x in enumerate(rows):
+            parts = [
+                functools.reduce(operator.add, (c.get() for c in sums[r, v, p])) for p in places
+            ]
+            total = totals + (first + r * PANEL) * 4
+            total.store(fn.fma(math.finish(parts, row_x), scales, total.load(scales.type)))
