@@ -6,7 +6,7 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
 
 MAX_STRIP_COLUMNS = 2048
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 10240
 
 
 def dots(task: Value, job: Job, kernel: Kernel) -> None:
@@ -51,6 +51,7 @@ def sums(task: Value, job: Job, kernel: Kernel) -> None:
     fn, strip, lanes = task.fn, job.strip(task, 1), kernel.lanes
     kind = floats.STORAGE[str(kernel.weight)] * lanes
     stride, whole = job.columns * kind.size, strip.columns // lanes * lanes
+    share = job.strip_columns // kernel.vectors
     corner = strip.leaves[0] + strip.column * kind.size
     totals = fn.allocate(F32, kernel.rows * MAX_STRIP_COLUMNS)
     tiles.clear(totals, job.strip_columns * kernel.rows, kernel)
@@ -69,11 +70,13 @@ def sums(task: Value, job: Job, kernel: Kernel) -> None:
                     total = fn.fma(weight, value, total)
                 home.store(total)
 
-        with fn.loop(whole, lanes) as column:
-            sources = [row + column * kind.size for row in rows]
-            for source in sources:
-                (source + stride * kernel.vectors).prefetch()
-            add(column, [source.load(kind) for source in sources])
+        # Memory is quickest in order, so each share of the columns fetches one of the next rows.
+        with fn.loop(kernel.vectors) as i:
+            ahead, first = corner + (k + kernel.vectors + i) * stride, i * share
+            with fn.loop((first + share).min(whole), lanes, first) as column:
+                for line in range(0, kernel.vectors * lanes * kind.size, 64):
+                    (ahead + (column - first) * (kernel.vectors * kind.size) + line).prefetch()
+                add(column, [(row + column * kind.size).load(kind) for row in rows])
         with fn.when(whole < strip.columns):
             rest = strip.columns - whole
             add(whole, [floats.load_some(row + whole * kind.size, kind, rest) for row in rows])

@@ -10,7 +10,7 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import OCTET, Kernel
 
 WORD_ROW = 4 * PANEL  # bytes
-_GROUPS_AHEAD = 8
+_GROUPS_AHEAD = 16
 
 
 class Panel:

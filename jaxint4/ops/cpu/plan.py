@@ -32,9 +32,10 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
     if isinstance(stored, str):
         can_pair &= stored == "bfloat16"
         if product.transposed and rows <= 16:
-            return kernel("dots", "floats", _even_share(rows, 4 if is_wide else 2), 4, 128)
+            tile = _even_share(rows, 4 if is_wide else 2)
+            return kernel("dots", "floats", tile, 2 if tile == 1 else 4, 128)
         if not product.transposed and rows <= (8 if is_wide else 4):
-            return kernel("sums", "floats", rows, 8 if rows <= 2 else 4, 128)
+            return kernel("sums", "floats", rows, 4, 128)
     elif not product.transposed and rows <= (32 if is_wide else 4):
         span = _round_up(_even_share(stored.group or 64, _LONGEST_SPAN), OCTET)
         span = min(span, stored.group or span)

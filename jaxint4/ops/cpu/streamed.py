@@ -12,7 +12,7 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import WORD_ROW, Panel
 
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 10240
 _SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
 
 
