@@ -15,12 +15,28 @@ _LAZY = {
     "Frozen": "jaxint4.core.variables:Frozen",
     "Int4Dense": "jaxint4.nn.nnx:Int4Dense",
     "linen": "jaxint4.nn.linen",
+    "Model": "jaxint4.models.decoder:Model",
+    "Tokenizer": "jaxint4.models.tokenizer:Tokenizer",
+    "evaluate": "jaxint4.reports.evaluation:evaluate",
+    "generate": "jaxint4.models.generation:generate",
+    "stream": "jaxint4.models.generation:stream",
+    "load": "jaxint4.checkpoints.loading:load",
+    "load_tokenizer": "jaxint4.checkpoints.loading:load_tokenizer",
+    "save": "jaxint4.checkpoints.saving:save",
+    "summary": "jaxint4.reports.summary:summary",
 }
 
 if TYPE_CHECKING:
+    from jaxint4.checkpoints.loading import load, load_tokenizer
+    from jaxint4.checkpoints.saving import save
     from jaxint4.core.variables import Frozen
+    from jaxint4.models.decoder import Model
+    from jaxint4.models.generation import generate, stream
+    from jaxint4.models.tokenizer import Tokenizer
     from jaxint4.nn import linen
     from jaxint4.nn.nnx import Int4Dense
+    from jaxint4.reports.evaluation import evaluate
+    from jaxint4.reports.summary import summary
 else:
 
     def __getattr__(name: str) -> Any:
@@ -38,11 +54,20 @@ __all__ = [
     "Format",
     "Frozen",
     "Int4Dense",
+    "Model",
     "QuantizedArray",
     "SlowPathWarning",
+    "Tokenizer",
     "dequantize",
+    "evaluate",
     "explain",
+    "generate",
     "linen",
+    "load",
+    "load_tokenizer",
     "matmul",
     "quantize",
+    "save",
+    "stream",
+    "summary",
 ]

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
 from jaxint4.core.nearest import quantize_array
+from jaxint4.core.packing import default_platform
 from jaxint4.models.attention import LayerCache, empty_cache
 from jaxint4.models.block import Block, Linear, rms_norm
 from jaxint4.models.config import Config
@@ -168,6 +169,18 @@ def build_model(
         np.dtype(dtype),
         files or Files(),
     )
+
+
+def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """Returns the path and shape of every weight."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    build_model(config, shapes.setdefault, np.float32)
+    return shapes
+
+
+def default_dtype(weights: np.dtype) -> np.dtype:
+    """The activations' type. A CPU decodes as fast in float32, which loses nothing."""
+    return np.dtype(np.float32) if default_platform() == "cpu" else weights
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "dtype"))

@@ -1,7 +1,8 @@
 """From prompt tokens to new tokens: prefill in chunks, then one step for each token."""
 
-import collections
+import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,46 +18,76 @@ from jaxint4.models.sampling import NOT_FINITE, Sampler
 _FEWEST_SLOTS = 512
 
 
+@dataclasses.dataclass
+class Memory:
+    """One model's cache, kept between prompts so that the start they share is read once."""
+
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    cache: Cache = ()
+
+    def take(self, prompt: Sequence[int], slots: int) -> tuple[Cache, int]:
+        """Gives up the cache if it has room, with the count of the prompt's tokens it holds."""
+        cache, tokens, self.cache, self.tokens = self.cache, self.tokens, (), []
+        if not cache or cache[0].keys.shape[2] < slots:
+            return (), 0
+        # The last token runs again whatever happens, for its logits.
+        pairs = zip(tokens, prompt[:-1], strict=False)
+        return cache, sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
 def decode(
-    model: Model, prompts: Sequence[Sequence[int]], steps: int, sampler: Sampler, seed: int = 0
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    steps: int,
+    sampler: Sampler,
+    key: Array | None = None,
+    memory: Memory | None = None,
 ) -> Iterator[np.ndarray]:
-    """Yields int32[batch] `steps` times. The device runs ahead of the reader."""
-    key = jax.random.key(seed) if sampler.temperature else None
+    """Yields int32[batch] `steps` times. The device runs a step ahead of the reader."""
+    if memory and len(prompts) > 1:
+        raise ValueError("A memory holds one conversation, so it takes one prompt at a time.")
+    memory = memory or Memory()
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    cache = model.empty_cache(len(prompts), slots_for(int(lengths.max()) + steps))
-    logits, cache = prefill(model, prompts, cache)
+    slots = slots_for(int(lengths.max()) + steps - 1)
+    cache, known = memory.take(prompts[0], slots)
+    logits, cache = prefill(model, prompts, cache or model.empty_cache(len(prompts), slots), known)
+    memory.tokens, memory.cache = list(prompts[0]), cache
     tokens = sampler(logits, key, 0)
     yield _read(tokens)  # before the step compiles
 
     leaves, tree = jax.tree.flatten(model)  # once, not on every call
     positions = jnp.asarray(lengths)
-    pending: collections.deque[Array] = collections.deque()
     for step in range(1, steps):
-        logits, positions, cache = _decode_step(tree, leaves, tokens, positions, cache)
+        cache, memory.cache, previous = memory.cache, (), tokens
+        logits, positions, memory.cache = _decode_step(tree, leaves, tokens, positions, cache)
         tokens = sampler(logits, key, step)
         tokens.copy_to_host_async()
-        pending.append(tokens)
-        if len(pending) > 1:
-            yield _read(pending.popleft())
-    yield from map(_read, pending)
+        ready = _read(previous)
+        memory.tokens.append(int(ready[0]))
+        if step > 1:
+            yield ready
+    if steps > 1:
+        yield _read(tokens)
 
 
-def prefill(model: Model, prompts: Sequence[Sequence[int]], cache: Cache) -> tuple[Array, Cache]:
-    """Fills the cache, and returns the logits [batch, vocab] that follow each prompt.
+def prefill(
+    model: Model, prompts: Sequence[Sequence[int]], cache: Cache, start: int = 0
+) -> tuple[Array, Cache]:
+    """Fills the cache from `start`, and returns the logits [batch, vocab] that follow each prompt.
 
     Short prompts are padded on the right. Later tokens overwrite the padding before they see it.
     """
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    sizes = chunk_sizes(int(lengths.max()))
-    padded = np.zeros((len(prompts), sum(sizes)), np.int32)
+    sizes = chunk_sizes(int(lengths.max()) - start)
+    padded = np.zeros((len(prompts), start + sum(sizes)), np.int32)
     for row, prompt in zip(padded, prompts, strict=True):
         row[: len(prompt)] = prompt
 
-    start, last = 0, jnp.asarray(np.zeros((len(prompts), model.config.hidden), model.dtype))
+    last = jnp.asarray(np.zeros((len(prompts), model.config.hidden), model.dtype))
     for size in sizes:
         tokens = padded[:, start : start + size]
         positions = np.broadcast_to(np.arange(start, start + size, dtype=np.int32), tokens.shape)
-        hidden, cache = model.step(*jax.device_put((tokens, positions)), cache)
+        hidden, cache = model.step(jnp.asarray(tokens), jnp.asarray(positions), cache)
         last = _pick(last, hidden, lengths - 1 - start)
         start += size
     return model.logits(last), cache

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 NAMES = (
@@ -31,6 +32,10 @@ class Files:
     def with_json(self, name: str, value: dict[str, Any]) -> "Files":
         data = (json.dumps(value, indent=2) + "\n").encode()
         return Files(tuple((dict(self.contents) | {name: data}).items()))
+
+    def write(self, folder: Path) -> None:
+        for name, data in self.contents:
+            (folder / name).write_bytes(data)
 
 
 def parse_json(data: bytes, name: object) -> dict[str, Any]:

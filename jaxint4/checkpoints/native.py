@@ -1,0 +1,84 @@
+"""The native layout: a manifest, and the arrays in an Orbax checkpoint."""
+
+import dataclasses
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxint4.checkpoints import structure
+from jaxint4.checkpoints.source import Source
+from jaxint4.core.trees import named_leaves
+from jaxint4.models.decoder import Model, default_dtype
+from jaxint4.models.files import parse_json
+
+MANIFEST = "jaxint4.json"
+ARRAYS = "jaxint4.orbax"
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """What a checkpoint holds.
+
+    Attributes:
+        kind: "model", whose tree maps paths to weights, or "tree".
+        dtype: A model's activation type, if it was not the device's default.
+        tree: See `structure.describe`.
+        arrays: The shape and type of each array.
+    """
+
+    kind: str
+    dtype: str | None
+    tree: Any
+    arrays: list[tuple[list[int], str]]
+
+
+def write(tree: Any, folder: Path) -> None:
+    from orbax.checkpoint import v1 as orbax
+
+    if isinstance(tree, Model):
+        tree.files.write(folder)
+        chosen = tree.dtype != default_dtype(tree.layers[0].q_proj.kernel.dtype)
+        kind, dtype = "model", tree.dtype.name if chosen else None
+        tree = {leaf.names[0]: leaf.value for leaf in named_leaves(tree)}
+    else:
+        kind, dtype = "tree", None
+    arrays: list[Any] = []
+    described = structure.describe(tree, arrays)
+    if not arrays:
+        raise ValueError("There is nothing to save: the tree holds no arrays.")
+    manifest = Manifest(kind, dtype, described, [(list(a.shape), a.dtype.name) for a in arrays])
+    orbax.save(folder / ARRAYS, arrays)
+    versions = {"version": VERSION, "library_version": importlib.metadata.version("jaxint4")}
+    (folder / MANIFEST).write_text(json.dumps({"layout": "jaxint4"} | versions | vars(manifest)))
+
+
+def read_manifest(source: Source) -> Manifest:
+    path = source.folder / MANIFEST
+    entries = parse_json(path.read_bytes(), path)
+    version, fields = entries.get("version"), [f.name for f in dataclasses.fields(Manifest)]
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"{source} has checkpoint version {version}, from jaxint4 "
+            f"{entries.get('library_version')}, which is newer than this release's version "
+            f"{VERSION}. Upgrade jaxint4."
+        )
+    if missing := [name for name in ("version", *fields) if name not in entries]:
+        raise ValueError(f"{path} is damaged: it has no {missing[0]!r}.")
+    return Manifest(*(entries[name] for name in fields))
+
+
+def read_tree(source: Source, manifest: Manifest) -> Any:
+    from orbax.checkpoint import v1 as orbax
+
+    source.fetch([f"{ARRAYS}/*"])
+    device = jax.numpy.zeros(()).sharding
+    try:
+        wanted = [jax.ShapeDtypeStruct(*entry, sharding=device) for entry in manifest.arrays]
+        return structure.rebuild(manifest.tree, orbax.load(source.folder / ARRAYS, wanted))
+    except Exception as error:  # Orbax raises the base class for a short file
+        reason = str(error.__cause__ or error).splitlines()[0][:300]
+        raise ValueError(f"{source} is truncated or damaged: {reason}") from error

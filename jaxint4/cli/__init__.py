@@ -1,0 +1,49 @@
+"""The `jaxint4` command: one thin module for each subcommand."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import typer
+
+from jaxint4.cli.chat import chat
+from jaxint4.cli.console import note
+from jaxint4.cli.evaluate import evaluate
+from jaxint4.cli.generate import generate
+from jaxint4.cli.quantize import quantize
+from jaxint4.cli.summary import summary
+
+app = typer.Typer(
+    help="Run language models in 4 bits. MODEL is a folder or a Hugging Face hub id.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (quantize, generate, chat, evaluate, summary):
+    app.command()(command)
+
+
+def main() -> None:
+    _keep_compiled_code()
+    warnings.showwarning = _show_warning
+    try:
+        app()
+    except (ValueError, TypeError, OSError) as error:
+        note("Error: " + " ".join(str(error).split()))
+        sys.exit(1)
+
+
+def _keep_compiled_code() -> None:
+    """Turns on JAX's persistent cache, unless the user has set it up already."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxint4"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    note(f"Warning: {message}")

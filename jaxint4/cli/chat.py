@@ -1,0 +1,53 @@
+"""`jaxint4 chat`."""
+
+import sys
+
+from jaxint4.checkpoints.loading import load_tokenizer
+from jaxint4.cli import options
+from jaxint4.cli.answer import answer
+from jaxint4.cli.console import note
+from jaxint4.models.decoding import Memory
+from jaxint4.models.generation import encode_prompt
+from jaxint4.models.sampling import Sampler, check_count
+
+
+def chat(
+    name: options.ModelName,
+    max_new_tokens: options.MaxNewTokens = 512,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = 0,
+    system: options.System = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Hold a conversation, one line a turn. /clear starts again; /exit or Ctrl-D ends it."""
+    settings = vars(Sampler(temperature, top_k, top_p)) | {"seed": seed, "memory": Memory()}
+    check_count(max_new_tokens, "--max-new-tokens", least=0)
+    tokenizer = load_tokenizer(name)
+    if tokenizer.chat_template is None:
+        raise ValueError(f"{name} has no chat template. Use an instruct model, or `generate`.")
+    model = options.load_model(name, dtype)
+    messages = opening = [] if system is None else [{"role": "system", "content": system}]
+    while (line := _ask()) != "/exit":
+        if line == "/clear":
+            messages = opening
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                ids = encode_prompt(model, tokenizer, asked)
+            except ValueError as error:
+                if not sys.stdin.isatty():
+                    raise
+                note(f"{error} /clear starts again.")
+                continue
+            turn = {"max_new_tokens": max_new_tokens, "batch": len(asked)}
+            text = answer(model, tokenizer, ids, as_json, **turn, **settings)
+            messages = [*asked, {"role": "assistant", "content": text}]
+
+
+def _ask() -> str:
+    if sys.stdin.isatty():
+        note("> ", end="")
+    return (sys.stdin.readline() or "/exit").strip()

@@ -1,0 +1,38 @@
+"""`jaxint4 generate`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from jaxint4.cli import options
+from jaxint4.cli.answer import answer
+from jaxint4.models.generation import Prompt, encode_prompt
+from jaxint4.models.sampling import Sampler, check_count
+from jaxint4.models.tokenizer import Tokenizer
+
+
+def generate(
+    name: options.ModelName,
+    prompt: Annotated[str, Argument(metavar="PROMPT")],
+    max_new_tokens: options.MaxNewTokens = 256,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = 0,
+    system: options.System = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no template.")] = False,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Stream the answer to one prompt."""
+    sampling = vars(Sampler(temperature, top_k, top_p))
+    check_count(max_new_tokens, "--max-new-tokens", least=0)
+    if raw and system is not None:
+        raise ValueError("--system needs the chat template, which --raw leaves out.")
+    model = options.load_model(name, dtype)
+    tokenizer = Tokenizer(model.files)
+    asked: Prompt = prompt
+    if system is not None:
+        asked = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    ids = encode_prompt(model, tokenizer, asked, chat=False if raw else None)
+    answer(model, tokenizer, ids, as_json, max_new_tokens=max_new_tokens, seed=seed, **sampling)

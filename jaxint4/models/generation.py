@@ -1,0 +1,149 @@
+"""From prompts to text."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxint4.models.decoder import Model
+from jaxint4.models.decoding import Memory, decode
+from jaxint4.models.sampling import Sampler, check_count
+from jaxint4.models.tokenizer import Messages, Tokenizer
+
+Prompt = str | Messages
+
+
+def generate(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompts: str | Sequence[Prompt],
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    *,
+    chat: bool | None = None,
+    batch_size: int = 32,
+    seed: int = 0,
+    **options: Any,
+) -> list[str]:
+    """Returns the model's answer to each prompt.
+
+    Args:
+        prompts: Each is text, or a list of `{"role": ..., "content": ...}` messages.
+        max_new_tokens: The most tokens in one answer.
+        temperature: 0 takes the likeliest token.
+        chat: Whether text goes through the chat template; by default, if there is one.
+        batch_size: How many prompts run together.
+        seed: Equal seeds give equal samples.
+        **options: `top_k`, `top_p` and `stop_tokens`, as in `generate_tokens`.
+    """
+    check_count(batch_size, "batch_size", least=1)
+    prompts = [prompts] if isinstance(prompts, str) else prompts
+    encoded = [encode_prompt(model, tokenizer, prompt, chat) for prompt in prompts]
+    answers: list[list[int]] = [[] for _ in encoded]
+    by_length = sorted(range(len(encoded)), key=lambda index: len(encoded[index]))
+    for start in range(0, len(encoded), batch_size):
+        rows = by_length[start : start + batch_size]
+        ids = [encoded[row] for row in rows]
+        for row, token in generate_tokens(
+            model, tokenizer, ids, max_new_tokens, temperature, seed=seed, batch=start, **options
+        ):
+            answers[rows[row]].append(token)
+    return ["".join(text) for text in map(tokenizer.decode_stream, answers, encoded)]
+
+
+def stream(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    *,
+    chat: bool | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Iterator[str]:
+    """Yields the answer to one prompt as it is written. The arguments are those of `generate`."""
+    ids = encode_prompt(model, tokenizer, prompt, chat)
+    tokens = generate_tokens(
+        model, tokenizer, [ids], max_new_tokens, temperature, seed=seed, **options
+    )
+    return tokenizer.decode_stream((token for _, token in tokens), ids)
+
+
+def encode_prompt(
+    model: Model, tokenizer: Tokenizer, prompt: Prompt, chat: bool | None = None
+) -> list[int]:
+    """Returns the ids that the model reads, having checked that it can answer them."""
+    if chat is None:
+        chat = tokenizer.chat_template is not None
+    if isinstance(prompt, str) and chat:
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, str | list | tuple):
+        raise TypeError(
+            f"A prompt is text or a list of messages, not a {type(prompt).__name__}. "
+            "To generate from one conversation, pass [messages]."
+        )
+    ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+    if not ids:
+        raise ValueError("The prompt is empty, so there is nothing to continue.")
+    model.check_length(len(ids), "The prompt")
+    model.check_tokens([ids])
+    return ids
+
+
+def generate_tokens(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    temperature: float,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: Sequence[int] | None = None,
+    seed: int = 0,
+    batch: int = 0,
+    memory: Memory | None = None,
+) -> Iterator[tuple[int, int]]:
+    """Yields `(row, token)` until every row has met a stop token, which is left out, or a limit.
+
+    Args:
+        top_k: Sample from only this many of the likeliest tokens.
+        top_p: Then from only the fewest whose probabilities reach this sum.
+        stop_tokens: The ids that end an answer; by default, the model's and the tokenizer's.
+        batch: A number that gives each batch under one seed its own samples.
+        memory: Keeps the cache from one turn of a conversation to the next.
+    """
+    check_count(max_new_tokens, "max_new_tokens", least=0)
+    sampler = Sampler(temperature, top_k, top_p)
+    key = jax.random.fold_in(jax.random.key(seed), batch) if temperature else None
+    stops = default_stop_tokens(model, tokenizer) if stop_tokens is None else set(stop_tokens)
+    for token in stops:
+        check_count(token, "A stop token", least=0)
+    # The last token is never read back, so it needs no place in the context.
+    limits = [min(max_new_tokens, model.config.context + 1 - len(prompt)) for prompt in prompts]
+
+    def run() -> Iterator[tuple[int, int]]:
+        running = list(range(len(prompts)))
+        steps = decode(model, prompts, max(limits), sampler, key, memory)
+        for count, tokens in enumerate(steps, 1):
+            running = [row for row in running if tokens[row] not in stops]
+            yield from ((row, int(tokens[row])) for row in running)
+            if count < max_new_tokens and any(limits[row] == count for row in running):
+                message = f"An answer was cut at the context of {model.config.context} tokens."
+                warnings.warn(message, stacklevel=2)
+            if not (running := [row for row in running if count < limits[row]]):
+                return
+
+    return run() if max_new_tokens else iter(())
+
+
+def default_stop_tokens(model: Model, tokenizer: Tokenizer) -> set[int]:
+    stops = {tokenizer.eos_id}
+    for name in ("generation_config.json", "config.json"):
+        ids = model.files.json(name).get("eos_token_id")
+        if ids is not None:
+            stops.update(ids if isinstance(ids, list) else [ids])
+            break
+    return {token for token in stops if token is not None}
