@@ -112,5 +112,5 @@ def _join(fields: Array, shifts: range | list[int], axis: int, dtype: type) -> A
 
 def _split(words: Array, shifts: range | list[int], axis: int, bits: int) -> Array:
     """The inverse of `_join`: a new axis of uint8 fields."""
-    amounts = np.asarray(shifts, words.dtype).reshape(-1, *[1] * (words.ndim - axis))
+    amounts = np.asarray(shifts, words.dtype).reshape(*[1] * axis, -1, *[1] * (words.ndim - axis))
     return (jnp.expand_dims(words, axis) >> amounts).astype(jnp.uint8) & (2**bits - 1)
