@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, get_args
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,7 @@ from jaxint4.core.packing import PANEL, Layout
 from jaxint4.core.scales import read_scales
 from jaxint4.core.slow import warn_once
 
-
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -49,11 +47,11 @@ class QuantizedArray:
     scales: Array
     zeros: Array | None
     meta_scales: Array | None
-    format: Format = _static()
-    weight_shape: tuple[int, ...] = _static()
-    in_axes: tuple[int, ...] = _static()
-    dtype: np.dtype = _static()
-    layout: Layout = _static()
+    format: Format = dataclasses.field(metadata=_STATIC)
+    weight_shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    in_axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+    layout: Layout = dataclasses.field(metadata=_STATIC)
 
     def __repr__(self) -> str:
         shape = self.shape if hasattr(self.scales, "shape") else self.weight_shape
@@ -102,23 +100,54 @@ class QuantizedArray:
     @functools.partial(jax.jit, static_argnames="dtype")
     def dequantize(self, dtype: DTypeLike | None = None) -> Array:
         """Returns the dense weight, in its original type unless another is given."""
-        return self._as_weight(lambda one: _narrow(one.decode(), dtype or self.dtype))
+        dtype = self.dtype if dtype is None else jnp.dtype(dtype)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"dequantize returns floats, not {dtype}. codes() gives the integers.")
+        return self._as_weight(lambda one: _narrow(one.decode(), dtype))
 
     @jax.jit
     def take(self, channels: Array) -> Array:
-        """Decodes only these output channels, to [*channels.shape, inputs]: an embedding lookup."""
-        flat = channels.reshape(-1)
-        panels, lanes = flat // PANEL, flat % PANEL
+        """Decodes only these output channels, to [*channels.shape, inputs]: an embedding lookup.
 
-        def lane(panel: Array, index: Array) -> Array:
-            one = jax.tree.map(lambda leaf: leaf[panel][None], self)
-            return one.decode()[0, :, index]
+        As in `jnp.take`, negative channels count from the end, and those out of range give NaN.
+        """
+        if not jnp.issubdtype(channels.dtype, jnp.integer):
+            raise TypeError(f"take needs integer channels, got {channels.dtype}.")
+        if self.stack_shape:
+            raise ValueError(f"take needs one matrix, but this is a stack of shape {self.shape}.")
+        if channels.size == 0:
+            return jnp.zeros((*channels.shape, self.inputs), self.dtype)
+        flat = channels.reshape(-1).astype(jnp.int32)
+        valid = (flat >= -self.outputs) & (flat < self.outputs)
+        panels, lanes = jnp.divmod(flat % self.outputs, PANEL)
 
-        rows = jax.lax.map(lambda at: lane(*at), (panels, lanes), batch_size=64)
+        def lane_of(leaf: Array, axis: int = 2) -> Array:
+            # Each channel poses as a panel of copies of itself; XLA computes just the one we keep.
+            lane = leaf[panels, *[slice(None)] * (axis - 1), lanes]
+            return jnp.broadcast_to(jnp.expand_dims(lane, axis), (len(flat), *leaf.shape[1:]))
+
+        chosen = dataclasses.replace(
+            self,
+            words=lane_of(self.words, 3 if self.layout == "tiles" else 2),
+            scales=lane_of(self.scales),
+            zeros=None if self.zeros is None else lane_of(self.zeros),
+            meta_scales=None if self.meta_scales is None else self.meta_scales[panels],
+        )
+        rows = jnp.where(valid[:, None], chosen.decode()[:, :, 0], jnp.nan)
         return _narrow(rows, self.dtype).reshape(*channels.shape, self.inputs)
+
+    def check_leaves(self) -> None:
+        """Refuses a weight whose packed arrays were cast, which would change their meaning."""
+        meta = self.meta_scales
+        if self.words.dtype.kind != "u" or (meta is not None and meta.dtype != jnp.float32):
+            raise TypeError(
+                "The packed arrays of a QuantizedArray were cast to another type. When mapping "
+                "over a tree, stop at quantized weights with is_leaf, and leave them as they are."
+            )
 
     def unpack(self) -> tuple[Array, Array, Array | None]:
         """Returns one matrix's codes [P, inputs, 64], scales and zero points [P, groups, 64]."""
+        self.check_leaves()
         bits, groups = self.format.bits, self.format.group_count(self.inputs)
         codes = packing.unpack_codes(self.words, bits, self.layout)[:, : self.inputs]
         zeros = None if self.zeros is None else packing.unpack_zeros(self.zeros, bits)[:, :groups]
@@ -133,6 +162,8 @@ class QuantizedArray:
 
     def with_layout(self, layout: Layout) -> "QuantizedArray":
         """Returns the same values, packed for another backend."""
+        if layout not in get_args(Layout):
+            raise ValueError(f"layout must be one of {get_args(Layout)}, got {layout!r}.")
         return self if layout == self.layout else _repack(self, layout)
 
     def __jax_array__(self) -> Array:
@@ -142,6 +173,9 @@ class QuantizedArray:
             "dense. Use jaxint4.matmul or Int4Dense, or call jaxint4.dequantize yourself."
         )
         return lax.stop_gradient(self).dequantize()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.__jax_array__(), dtype, copy=copy)
 
     def __getitem__(self, index: Any) -> Array:
         """How an NNX layer reads its kernel."""

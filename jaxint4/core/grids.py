@@ -14,7 +14,7 @@ def covering_scales(low: Array, high: Array, fmt: Format) -> Array:
     """Returns the scales whose grids just span [low, high], where low <= 0 <= high."""
     if fmt.has_zero_points:
         steps = 2**fmt.bits - 1
-        return high / steps - low / steps  # high - low can overflow
+        return (high / 2 - low / 2) / (steps / 2)  # high - low can overflow
     return jnp.maximum(high, -low) / (1 if fmt.levels else fmt.midpoint - 1)
 
 
@@ -27,15 +27,21 @@ def zero_points(low: Array, scales: Array, fmt: Format) -> Array | None:
 
 def encode(weights: Array, scales: Array, zeros: Array | None, fmt: Format) -> Array:
     """Returns the nearest code to each weight."""
-    steps = weights / scales
+    steps = _divide(weights, scales)
     if fmt.levels:
         levels, codes = np.unique(np.asarray(fmt.levels, np.float32), return_index=True)
         nearest = jnp.full(steps.shape, codes[0], jnp.uint8)
         for code, boundary in zip(codes[1:], (levels[1:] + levels[:-1]) / 2, strict=True):
             nearest = jnp.where(steps > boundary, np.uint8(code), nearest)
         return nearest
-    zero, lowest = (fmt.midpoint, 1) if zeros is None else (zeros, 0)
+    zero, lowest = (fmt.midpoint, 1) if zeros is None else (zeros.astype(steps.dtype), 0)
     return jnp.clip(jnp.round(steps) + zero, lowest, 2**fmt.bits - 1).astype(jnp.uint8)
+
+
+def _divide(weights: Array, scales: Array) -> Array:
+    # XLA may multiply by the reciprocal, and the reciprocal of a huge scale is flushed to zero.
+    shrink = jnp.where(scales > 2.0**64, 2.0**-32, 1.0)
+    return (weights * shrink) / (scales * shrink)
 
 
 def decode(codes: Array, scales: Array, zeros: Array | None, fmt: Format) -> Array:

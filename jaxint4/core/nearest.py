@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +16,18 @@ from jaxint4.core.array import (
     QuantizedArray,
     from_groups,
     matrix_order,
-    over_stack,
     pack,
     to_groups,
 )
 from jaxint4.core.format import Format
+from jaxint4.core.packing import PANEL
 from jaxint4.core.scales import read_scales, store_scales
 
 # Below this, a weight's steps are subnormal, which XLA flushes to zero.
 _SMALLEST_PEAK = np.float32(2.0**-110)
+_FLOAT32 = np.finfo(np.float32)
+# Weights rounded at a time: this bounds the float32 temporaries, and keeps them in cache.
+_BLOCK = 2**20
 
 
 def quantize_array(
@@ -56,51 +60,105 @@ def quantize_array(
     if weight.ndim == 0 or weight.size == 0:
         raise ValueError(f"{name} has shape {weight.shape}, so it has no inputs to group.")
     last_matrix = max(weight.ndim - 2, 0)
-    in_axes = normalize_axis_tuple(last_matrix if axes is None else axes, weight.ndim, "axes")
+    in_axes = normalize_axis_tuple(
+        last_matrix if axes is None else axes, weight.ndim, f"axes of {name}"
+    )
     if stack_ndim is None:
         stack_ndim = min((*in_axes, last_matrix))
     if not in_axes or not 0 <= stack_ndim <= min(in_axes):
         raise ValueError(f"{name} needs a contracted axis after its stack axes; got axes={axes}.")
 
+    if isinstance(weight, np.ndarray) and weight.dtype.itemsize > 4:
+        weight = _as_jax_float(weight)
     in_axes = tuple(axis - stack_ndim for axis in in_axes)
-    quantized, peak = _round(weight, fmt, in_axes, stack_ndim, packing.default_layout())
-    if not isinstance(peak, jax.core.Tracer):
-        peak = np.asarray(peak).view(np.float32)
-        if not np.isfinite(peak):
-            raise ValueError(f"{name} holds NaN or infinite values, which cannot be quantized.")
-        if 0 < peak.view(np.int32) < _SMALLEST_PEAK.view(np.int32):
-            raise ValueError(
-                f"{name} is too small for a 16-bit scale: its largest magnitude is {peak:.1e}. "
-                "Multiply it by a constant first."
-            )
+    quantized, extremes = _round(weight, fmt, in_axes, stack_ndim, packing.default_layout())
+    if not isinstance(extremes, jax.core.Tracer):
+        _check_magnitudes(np.asarray(extremes), name)
     return quantized
+
+
+def _as_jax_float(weight: np.ndarray) -> np.ndarray:
+    """Narrows float64 as JAX would, except that what underflows stays visible to the checks."""
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = weight.astype(jax.dtypes.canonicalize_dtype(np.float64))
+    narrow[(narrow == 0) & (weight != 0)] = _FLOAT32.smallest_subnormal
+    return narrow
+
+
+def _check_magnitudes(extremes: np.ndarray, name: str) -> None:
+    """Takes the [*stack, P, 2] bits from `_round_panels`, which compare as their floats do."""
+    peaks, faintest = extremes[..., 0].max(-1), extremes[..., 1].min()
+    if peaks.max() > _FLOAT32.max.view(np.int32):
+        raise ValueError(
+            f"{name} holds NaN or infinite values (as float32), which cannot be quantized."
+        )
+    faint_matrix = ((peaks > 0) & (peaks < _SMALLEST_PEAK.view(np.int32))).any()
+    if faint_matrix or faintest < _FLOAT32.tiny.view(np.int32):
+        part, limit = ("it", _SMALLEST_PEAK) if faint_matrix else ("a group", _FLOAT32.tiny)
+        raise ValueError(
+            f"{name} is too small for a 16-bit scale: all of {part} lies below {limit:.1e}. "
+            "Multiply it by a constant, set those weights to zero, or skip it."
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _round(
     weight: Array, fmt: Format, in_axes: tuple[int, ...], stack_ndim: int, layout: packing.Layout
 ) -> tuple[QuantizedArray, Array]:
-    """Also returns the bits of the largest magnitude, for the checks that need concrete values."""
-    shape = weight.shape[stack_ndim:]
+    stack, shape = weight.shape[:stack_ndim], weight.shape[stack_ndim:]
+    static = {"weight_shape": shape, "in_axes": in_axes, "dtype": weight.dtype, "layout": layout}
     inputs = math.prod(shape[axis] for axis in in_axes)
+    # A table [outputs, inputs] is transposed a block at a time, and not copied whole.
+    is_table = len(shape) == 2 and in_axes == (1,)
+    if not is_table:
+        order = matrix_order(len(shape), in_axes)
+        weight = weight.transpose(*range(stack_ndim), *(stack_ndim + axis for axis in order))
+    matrices = weight.reshape(math.prod(stack), *(shape if is_table else (inputs, -1)))
+    channel_axis = 1 if is_table else 2
+    matrices = packing.pad_axis(matrices, channel_axis, PANEL)
+    panels = matrices.shape[channel_axis] // PANEL
+    most = max(1, _BLOCK // (inputs * PANEL))
+    step = max(count for count in range(1, most + 1) if panels % count == 0)
 
-    def one_weight(one: Array) -> tuple[QuantizedArray, Array]:
-        matrix = one.transpose(matrix_order(len(shape), in_axes)).reshape(inputs, -1)
-        groups = to_groups(packing.to_panels(matrix), fmt).astype(jnp.float32)
-        # An integer maximum, since XLA's float maximum can drop a NaN and flushes tiny numbers.
-        peaks = (lax.bitcast_convert_type(groups, jnp.int32) & 0x7FFFFFFF).max(2)
-        low, high = groups.min(2, initial=0), groups.max(2, initial=0)
-        finite = jnp.isfinite(lax.bitcast_convert_type(peaks, jnp.float32))
-        wanted = jnp.where(finite, grids.covering_scales(low, high, fmt), jnp.nan)
-        stored, meta = store_scales(wanted, fmt)
-        scales = read_scales(stored, meta).astype(jnp.float32)
-        zeros = grids.zero_points(low, scales, fmt)
-        codes = grids.encode(
-            groups, scales[:, :, None], None if zeros is None else zeros[:, :, None], fmt
-        )
-        static = {"weight_shape": shape, "in_axes": in_axes, "dtype": weight.dtype}
-        codes = from_groups(codes, inputs)
-        return pack(codes, stored, zeros, meta, format=fmt, layout=layout, **static), peaks.max()
+    def one_block(index: Array) -> tuple[QuantizedArray, Array]:
+        matrix, start = jnp.divmod(index, panels // step)
+        block = lax.dynamic_index_in_dim(matrices, matrix)
+        block = lax.dynamic_slice_in_dim(block, start * step * PANEL, step * PANEL, channel_axis)[0]
+        if is_table:
+            # A transposition on its own runs four times as fast as one fused with its neighbours.
+            block = lax.optimization_barrier(packing.to_panels(lax.optimization_barrier(block).T))
+        else:
+            block = packing.to_panels(block)
+        return _round_panels(block, fmt, static)
 
-    quantized, peaks = over_stack(one_weight, stack_ndim)(lax.stop_gradient(weight))
-    return quantized, peaks.max()
+    blocks = lax.map(one_block, jnp.arange(math.prod(stack) * panels // step))
+    return jax.tree.map(lambda leaf: leaf.reshape(*stack, panels, *leaf.shape[2:]), blocks)
+
+
+def _round_panels(
+    panels: Array, fmt: Format, static: dict[str, Any]
+) -> tuple[QuantizedArray, Array]:
+    """Also returns int32[P, 2]: the bits of each panel's largest and smallest nonzero peak."""
+    exact = to_groups(panels, fmt)
+    groups = exact.astype(jnp.float32)
+    # Extremes of the bits, since XLA's float maximum can drop a NaN and flushes tiny numbers.
+    bits = lax.bitcast_convert_type(groups, jnp.int32)
+    high = bits.max(2, initial=0)
+    low = (bits ^ np.int32(-(2**31))).max(2, initial=0)
+    peaks = jnp.maximum(high, low)
+    if exact.dtype == jnp.float64:
+        peaks = jnp.maximum(peaks, (exact != 0).any(2).astype(peaks.dtype))
+    high, low = (lax.bitcast_convert_type(side, jnp.float32) for side in (high, low))
+    largest = _FLOAT32.max.view(np.int32)
+    normal = (peaks >= _FLOAT32.tiny.view(np.int32)) & (peaks <= largest)
+    wanted = jnp.maximum(grids.covering_scales(-low, high, fmt), _FLOAT32.tiny)
+    # Under jit nothing can raise, so a group that has no scale becomes NaN.
+    stored, meta = store_scales(jnp.where(normal, wanted, jnp.where(peaks, jnp.nan, 0)), fmt)
+    scales = read_scales(stored, meta).astype(jnp.float32)
+    zeros = grids.zero_points(-low, scales, fmt)
+    codes = grids.encode(
+        groups, scales[:, :, None], None if zeros is None else zeros[:, :, None], fmt
+    )
+    quantized = pack(from_groups(codes, panels.shape[1]), stored, zeros, meta, format=fmt, **static)
+    faintest = jnp.where(peaks, peaks, largest).min((1, 2))
+    return quantized, jnp.stack([peaks.max((1, 2)), faintest], -1)

@@ -24,19 +24,24 @@ def store_scales(scales: Array, fmt: Format) -> tuple[Array, Array | None]:
     """Rounds float32[P, G, 64] to the stored scales and, if double-quantized, their meta-scales.
 
     Finite scales come out positive, so they can be divided by. The others come out NaN.
+    A scale of 0 marks an empty group.
     """
     bits = lax.bitcast_convert_type(scales.astype(jnp.bfloat16), jnp.uint16).astype(jnp.int32)
     bits = jnp.where(jnp.isfinite(scales), jnp.clip(bits & 0x7FFF, _SMALLEST, _LARGEST), _NAN)
     if not fmt.double_quant:
         return _bfloat16(bits), None
 
-    blocks = pad_axis(bits, 1, GROUPS_PER_ROW).reshape(len(bits), -1, GROUPS_PER_ROW * PANEL)
+    blocks = pad_axis(jnp.where(scales == 0, 0, bits), 1, GROUPS_PER_ROW)
+    blocks = blocks.reshape(len(bits), -1, GROUPS_PER_ROW * PANEL)
     unit = 16 if fmt.double_quant == "fp8" else 1
-    top = (blocks.max(-1, keepdims=True) + unit // 2) // unit * unit
+    # A scale that is too small clips its group, which costs an 8-bit grid many steps: round up.
+    round_up = fmt.bits == 8
+    top = blocks.max(-1, keepdims=True, initial=_SMALLEST)
+    top = (top + (unit - 1 if round_up else unit // 2)) // unit * unit
     # Any scale serves an empty group, so it must not widen the block's range.
-    bottom = jnp.where(blocks > _SMALLEST, blocks, top).min(-1, keepdims=True)
+    bottom = jnp.where(blocks > 0, blocks, top).min(-1, keepdims=True)
     stride = unit * jnp.maximum(1, -((bottom - top) // (255 * unit)))
-    codes = (top - jnp.maximum(blocks, bottom) + stride // 2) // stride
+    codes = (top - jnp.maximum(blocks, bottom) + (0 if round_up else stride // 2)) // stride
     codes = jnp.clip(codes, 0, jnp.minimum(255, (top - _SMALLEST) // stride))
     meta = lax.bitcast_convert_type(top << 16 | stride, jnp.float32)[..., 0]
     return codes.astype(jnp.uint8).reshape(len(bits), -1, PANEL)[:, : bits.shape[1]], meta

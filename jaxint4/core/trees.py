@@ -17,6 +17,9 @@ from jaxint4.core.paths import Patterns, as_patterns, list_names, path_name, sel
 
 Axes = int | Sequence[int]
 
+# Leaves that are [vocabulary, features], in Flax and in our own models.
+_TABLES = ("embedding", "embed_tokens", "lm_head")
+
 
 def quantize(
     tree: Any,
@@ -37,7 +40,7 @@ def quantize(
         include: Globs for further weights to take, such as "embedding". A vector is taken only
             by a glob that ends in its own name.
         axes: The axes that a product contracts, or a mapping from globs to those; the first match
-            wins. By default the second-last, and an `embedding`'s last. In a tree, weights with
+            wins. By default the second-last, and an embedding's last. In a tree, weights with
             three or more axes need it: -2 for a stack, 0 for [in, heads, dim].
 
     Example:
@@ -45,15 +48,15 @@ def quantize(
         >>> quantize({"up": layer, "head": layer}, skip="head")["up"]["kernel"]
         QuantizedArray(float32[64, 8], int4 asymmetric, group 64)
     """
-    if is_quantized(tree):
-        raise TypeError("The weight is quantized already. Dequantize it to change its format.")
     leaves = named_leaves(tree)
     if [leaf.names for leaf in leaves] == [[""]] and hasattr(leaves[0].value, "dtype"):
+        if is_quantized(leaves[0].value):
+            raise TypeError("The weight is quantized already. Dequantize it to change its format.")
         if skip or include or isinstance(axes, Mapping):
             raise ValueError("Globs select the leaves of a tree, but this is a single array.")
         return quantize_array(leaves[0].value, fmt, axes=axes)
 
-    chosen = _choose(leaves, skip, include, getattr(tree, "unquantized", ()))
+    chosen = _choose(leaves, skip, include)
     in_axes = _contracted_axes(chosen, axes)
 
     def convert(name: str, value: Any) -> Any:
@@ -106,10 +109,9 @@ def map_weights(fn: Callable[[str, Any], Any], tree: Any) -> Any:
     return jax.tree.map_with_path(visit, tree, is_leaf=_is_weight)
 
 
-def _choose(leaves: list[Leaf], skip: Patterns, include: Patterns, spared: Patterns) -> list[Leaf]:
+def _choose(leaves: list[Leaf], skip: Patterns, include: Patterns) -> list[Leaf]:
     arrays = {name: leaf.value for leaf in leaves for name in leaf.names if _is_float(leaf.value)}
     wanted = {name for name in arrays if _last(name) == "kernel"}
-    wanted -= select(arrays, spared)
     for pattern in as_patterns(include, "include"):
         matrices = [n for n, a in arrays.items() if a.ndim > 1 or _last(n) == _last(pattern)]
         wanted |= select(matrices, pattern, "include")
@@ -149,7 +151,7 @@ def _contracted_axes(
                 f"{name} has shape {shape}, so it may be a stack or an attention projection. Say "
                 f"which axes are its inputs, as in axes={{{name!r}: -2}} for a stack, or skip it."
             )
-        return -1 if _last(name) == "embedding" else None
+        return -1 if _last(name) in _TABLES else None
 
     return {leaf.names[0]: of(leaf) for leaf in chosen}
 
