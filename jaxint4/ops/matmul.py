@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,7 @@ def matmul(
         raise ValueError(
             f"implementation must be one of {dispatch.IMPLEMENTATIONS}, got {implementation!r}."
         )
+    weight = _value_of(weight)
     product = _product(x, weight, transpose, out_dtype)
     stack = weight.shape[:-2]
 
@@ -65,8 +67,10 @@ def matmul(
     return over_stack(lambda x: by_stack(x, weight), extra)(x)
 
 
+@jax.jit
 def matmuls(x: Array, weights: Sequence[Weight]) -> list[Array]:
     """Returns `x @ weight` for each weight, from one kernel launch where they share a format."""
+    weights = [_value_of(weight) for weight in weights]
     products = {_product(x, weight, False, None) for weight in weights}
     kinds = {
         (w.format, w.layout, w.scales.dtype)
@@ -85,12 +89,17 @@ def explain(x: Array, weight: Weight, *, transpose: bool = False) -> Choice:
 
     Only shapes and types are read, so x may be a `jax.ShapeDtypeStruct`.
     """
+    weight = _value_of(weight)
     product = _product(x, weight, transpose, None)
     stack_ndim = max(weight.ndim - 2, 0)
-    rows = math.prod(x.shape[:-1]) // (
-        math.prod(x.shape[-2 - stack_ndim : -2]) if stack_ndim else 1
+    # Each matrix of a stack meets its own slice of x.
+    rows = math.prod(x.shape[: -2 - stack_ndim] + x.shape[-2:-1] if stack_ndim else x.shape[:-1])
+    column = () if weight.ndim > 1 or isinstance(weight, QuantizedArray) else (1,)
+    one = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape[stack_ndim:] + column, leaf.dtype), weight
     )
-    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[stack_ndim:], a.dtype), weight)
+    if 0 in x.shape:
+        return Choice("xla", "x is empty")
     flat = jax.ShapeDtypeStruct((rows, x.shape[-1]), jax.dtypes.canonicalize_dtype(x.dtype))
     return dispatch.choose(flat, (one,), product, default_platform())  # type: ignore[arg-type]
 
@@ -98,12 +107,14 @@ def explain(x: Array, weight: Weight, *, transpose: bool = False) -> Choice:
 def _multiply(
     x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
 ) -> Array:
-    shape = (*x.shape[:-1], sum(map(product.columns, weights)))
-    if x.size == 0:
-        return jnp.zeros(shape, product.out_dtype)
-    return primitive.bind(x.reshape(-1, x.shape[-1]), weights, product, implementation).reshape(
-        shape
-    )
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    result = primitive.bind(rows, weights, product, implementation)
+    return result.reshape(*x.shape[:-1], result.shape[1])
+
+
+def _value_of(weight: Any) -> Weight:
+    """Takes a weight out of its NNX variable, if it is in one."""
+    return weight.get_value() if hasattr(weight, "get_value") else weight
 
 
 def _product(x: Array, weight: Weight, transpose: bool, out_dtype: DTypeLike | None) -> Product:
@@ -113,8 +124,13 @@ def _product(x: Array, weight: Weight, transpose: bool, out_dtype: DTypeLike | N
             "matmul takes an array, then an array or a QuantizedArray; "
             f"got {type(x).__name__} and {type(weight).__name__}."
         )
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"x has type {x.dtype}; cast it to float32, bfloat16 or float16.")
+    out_dtype = x.dtype if out_dtype is None else jnp.dtype(out_dtype)
+    dtypes = {"x": x.dtype, "The result": out_dtype}
+    if not isinstance(weight, QuantizedArray):
+        dtypes["The weight"] = weight.dtype
+    for name, dtype in dtypes.items():
+        if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+            raise TypeError(f"{name} has type {dtype}; use float32, bfloat16 or float16.")
     transpose = transpose and weight.ndim > 1
     contracted = weight.shape[-1:] if transpose else weight.shape[-2:][:1]
     if not contracted or x.shape[-1:] != contracted:
@@ -123,10 +139,11 @@ def _product(x: Array, weight: Weight, transpose: bool, out_dtype: DTypeLike | N
             f"Cannot multiply x of shape {x.shape} by {which} of shape {weight.shape}."
         )
     if isinstance(weight, QuantizedArray):
-        if len(weight.weight_shape) > 2 or len(weight.in_axes) > 1:
+        weight.check_leaves()
+        if len(weight.weight_shape) != min(weight.ndim, 2) or len(weight.in_axes) > 1:
             raise ValueError(
                 f"matmul needs a matrix, but this weight of shape {weight.weight_shape} was "
                 f"quantized along axes {weight.in_axes}. Reshape it before quantizing."
             )
         transpose ^= weight.in_axes == (1,)
-    return Product(transpose, jax.dtypes.canonicalize_dtype(out_dtype or x.dtype))
+    return Product(transpose, jax.dtypes.canonicalize_dtype(out_dtype))

@@ -1,7 +1,7 @@
 """The product as a JAX primitive, so that every transformation reaches the fused kernels.
 
 It is linear in x, and its transpose is itself with the other axis contracted. So derivatives of
-any order keep only the packed weights. The kernel is chosen at lowering, when the platform is known.
+any order keep only the packed weights. The kernel is chosen at lowering, which knows the platform.
 """
 
 import functools
@@ -25,50 +25,81 @@ def bind(
     x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
 ) -> Array:
     leaves, tree = jax.tree.flatten(weights)
+    # Under shard_map, the result varies over every mesh axis that an operand varies over.
+    if axes := frozenset().union(*map(_varying, leaves)) - _varying(x):
+        x = lax.pcast(x, tuple(sorted(axes)), to="varying")
     return product_p.bind(x, *leaves, tree=tree, product=product, implementation=implementation)
 
 
-@product_p.def_impl
+def _varying(array: Array) -> frozenset[str]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
 @functools.partial(jax.jit, static_argnames=("tree", "product", "implementation"))
-def _evaluate(*operands: Array, **params: Any) -> Array:
+def _compiled(*operands: Array, **params: Any) -> Array:
     return product_p.bind(*operands, **params)
+
+
+@product_p.def_impl
+def _evaluate(*operands: Array, **params: Any) -> Array:
+    with jax.disable_jit(False):  # the kernels exist only as lowerings
+        return _compiled(*operands, **params)
 
 
 @product_p.def_abstract_eval
 def _result_type(x: Any, *leaves: Any, tree: Any, product: Product, **_: Any) -> Any:
     columns = sum(map(product.columns, tree.unflatten(leaves)))
-    return x.update(shape=(x.shape[0], columns), dtype=product.out_dtype, weak_type=False)
+    sharding = x.sharding.update(spec=jax.P(x.sharding.spec[0], None))
+    return x.update(
+        shape=(x.shape[0], columns), dtype=product.out_dtype, weak_type=False, sharding=sharding
+    )
 
 
 def _lower(
     platform: str, x: Array, *leaves: Array, tree: Any, product: Product, implementation: str | None
 ) -> Array:
-    return dispatch.multiply(x, tree.unflatten(leaves), product, platform, implementation)
+    weights = tree.unflatten(leaves)
+    if x.size == 0:
+        return jnp.zeros((len(x), sum(map(product.columns, weights))), product.out_dtype)
+    # The caller's stricter settings are for the caller's code.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return dispatch.multiply(x, weights, product, platform, implementation)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
     (x, *leaves), (x_dot, *leaf_dots) = primals, tangents
+    result = product_p.bind(*primals, **params)
     terms = [] if type(x_dot) is ad.Zero else [product_p.bind(x_dot, *leaves, **params)]
-    if moving := {i: dot for i, dot in enumerate(leaf_dots) if type(dot) is not ad.Zero}:
+    moving = {
+        i: dot
+        for i, dot in enumerate(leaf_dots)
+        if type(dot) is not ad.Zero and dot.dtype != jax.dtypes.float0
+    }
+    if moving:
         # Scales or a dense weight are being differentiated too, which only XLA can do.
         def in_weights(changed: dict[int, Array]) -> Array:
             weights = params["tree"].unflatten(changed.get(i, a) for i, a in enumerate(leaves))
             return xla.multiply(x, weights, params["product"], by_panel=False)
 
         terms.append(jax.jvp(in_weights, [{i: leaves[i] for i in moving}], [moving])[1])
-    return product_p.bind(*primals, **params), functools.reduce(jnp.add, terms)
+    return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 
 
 def _transpose(
     cotangent: Any, x: Any, *leaves: Array, tree: Any, product: Product, implementation: str | None
 ) -> list[Array | None]:
+    if any(map(ad.is_undefined_primal, leaves)):
+        raise TypeError("matmul can be transposed in x only. Use jax.vjp for a dense weight.")
     weights = tree.unflatten(leaves)
     dtype = x.aval.dtype
     back = Product(not product.transposed, dtype if len(weights) == 1 else np.dtype("float32"))
     edges = np.cumsum([product.columns(weight) for weight in weights])[:-1]
     parts = jnp.split(ad.instantiate_zeros(cotangent), edges, axis=1)
     terms = [bind(part, (w,), back, implementation) for part, w in zip(parts, weights, strict=True)]
-    return [functools.reduce(jnp.add, terms).astype(dtype), *[None] * len(leaves)]
+    gradient = functools.reduce(jnp.add, terms).astype(dtype)
+    if x.aval.sharding.spec[1] is not None:
+        gradient = jax.sharding.reshard(gradient, x.aval.sharding)
+    return [gradient, *[None] * len(leaves)]
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:

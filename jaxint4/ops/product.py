@@ -6,7 +6,6 @@ import numpy as np
 from jax import Array
 
 from jaxint4.core.array import QuantizedArray
-from jaxint4.core.slow import SlowPathWarning as SlowPathWarning
 
 Weight = Array | QuantizedArray
 

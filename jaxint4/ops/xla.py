@@ -53,5 +53,5 @@ def _by_panel(x: Array, weight: QuantizedArray, transposed: bool) -> Array:
     def add_panel(total: Array, step: tuple[Array, QuantizedArray]) -> tuple[Array, None]:
         return total + dot(step[0], dense(step[1]), True), None
 
-    start = jnp.zeros((len(x), weight.inputs), x.dtype)
+    start = jnp.zeros_like(x, shape=(len(x), weight.inputs))
     return lax.scan(add_panel, start, (packing.to_panels(x), weight))[0]
