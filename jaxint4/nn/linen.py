@@ -44,7 +44,7 @@ class Dense(nn.Dense):
 
     def _kernel(self, shape: tuple[int, int]) -> QuantizedArray:
         name = "/".join((*self.path, "kernel"))
-        found = [self.get_variable(collection, "kernel") for collection in (FROZEN, "params")]
+        found: list[Any] = [self.get_variable(place, "kernel") for place in (FROZEN, "params")]
         if not (kernels := [_unboxed(kernel) for kernel in found if kernel is not None]):
             return self._new_kernel(shape, name)
         if not all(map(is_quantized, kernels)):

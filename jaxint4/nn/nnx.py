@@ -10,7 +10,7 @@ from jax import Array
 from jaxint4.core.array import is_quantized
 from jaxint4.core.format import INT4, Format
 from jaxint4.core.nearest import quantize_array
-from jaxint4.core.variables import rebox
+from jaxint4.core.variables import Frozen, rebox
 from jaxint4.nn.affine import affine, refuse_dot_general
 
 
@@ -54,14 +54,20 @@ class Int4Dense(nnx.Linear):
         return layer
 
     @property
-    def format(self) -> Format:
-        kernel: Any = self.kernel.get_raw_value()
-        return kernel.format
+    def format(self) -> Format | None:
+        """The kernel's format; None once it is dequantized."""
+        kernel = self.kernel.get_raw_value()
+        return kernel.format if is_quantized(kernel) else None
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         kernel = self.kernel.get_raw_value()
-        if not is_quantized(kernel):  # after `dequantize`
-            return super().__call__(inputs, out_sharding)
+        if not is_quantized(kernel):
+            if isinstance(self.kernel, Frozen):
+                raise TypeError(
+                    "Int4Dense was updated with a float kernel. "
+                    "Quantize the state first, with jaxint4.quantize(state, format)."
+                )
+            return super().__call__(inputs, out_sharding)  # after `dequantize`
         bias = None if self.bias is None else self.bias[...]
         promote = functools.partial(self.promote_dtype, dtype=self.dtype)
         outputs = affine(inputs, kernel, bias, promote, self.preferred_element_type)
