@@ -4,14 +4,15 @@ Both functions take queries, keys and values as the projections leave them, [bat
 head_dim], and apply the rotary embedding themselves.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxint4.core.packing import pad_axis
+from jaxint4.core.packing import default_platform, pad_axis
 from jaxint4.models.config import Attention
 
 SLOTS_PER_BLOCK = 128
@@ -42,6 +43,22 @@ def attend_cached(
     Returns:
         [batch, time, heads * head_dim], and the cache. The cost follows the largest position.
     """
+    portable = functools.partial(_attend_by_block, config=config)
+    if default_platform() == "cpu":
+        from jaxint4.models import cpu_attention  # LLVM is of no use on other platforms
+
+        def fused(*operands: Any) -> tuple[Array, LayerCache]:
+            mixed, keys, values = cpu_attention.attend(*operands[:4], *operands[4], config)
+            return mixed, LayerCache(keys, values)
+
+        if cpu_attention.is_available(q.dtype):
+            return lax.platform_dependent(q, k, v, positions, cache, cpu=fused, default=portable)
+    return portable(q, k, v, positions, cache)
+
+
+def _attend_by_block(
+    q: Array, k: Array, v: Array, positions: Array, cache: LayerCache, config: Attention
+) -> tuple[Array, LayerCache]:
     q, k, v = _by_kv_head(q, k, v, positions, config)
     rows, heads = jnp.ogrid[: len(q), : config.kv_heads]
     at = rows[..., None], heads[..., None], positions[:, None]

@@ -49,7 +49,7 @@ def check_count(value: object, name: str, least: int) -> None:
 
 @jax.jit
 def _likeliest(logits: Array) -> Array:
-    return _flag_not_finite(jnp.argmax(logits, axis=-1), logits)
+    return _first(logits == logits.max(-1, keepdims=True), logits)
 
 
 @jax.jit
@@ -61,16 +61,15 @@ def _draw(
     top_k: int | None,
     top_p: float | None,
 ) -> Array:
-    scaled = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30)
-    weights = jnp.exp(scaled)
+    weights = jnp.exp((logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30))
     if top_k is not None:
         weights = _keep_largest(weights, jnp.ones_like(weights), top_k)
     if top_p is not None:
         weights = _keep_largest(weights, weights, top_p * weights.sum(-1, keepdims=True))
-    drawn = jax.random.categorical(
-        jax.random.fold_in(key, step), jnp.where(weights > 0, scaled, -jnp.inf)
-    )
-    return _flag_not_finite(drawn, logits)
+    # One random number a row. Nothing lies after the last candidate, so one always qualifies.
+    after = lax.cumsum(weights, axis=1, reverse=True) - weights
+    point = jax.random.uniform(jax.random.fold_in(key, step), (len(logits), 1))
+    return _first((weights > 0) & (after <= point * weights.sum(-1, keepdims=True)), logits)
 
 
 def _keep_largest(weights: Array, mass: Array, enough: Array | int) -> Array:
@@ -89,5 +88,7 @@ def _keep_largest(weights: Array, mass: Array, enough: Array | int) -> Array:
     return jnp.where(bits >= cut, weights, 0)
 
 
-def _flag_not_finite(tokens: Array, logits: Array) -> Array:
-    return jnp.where(jnp.isfinite(logits).all(-1), tokens, NOT_FINITE).astype(jnp.int32)
+def _first(chosen: Array, logits: Array) -> Array:
+    """The first chosen index. XLA's CPU code for a float minimum is 8 times as fast as argmax."""
+    index = jnp.where(chosen, jnp.arange(chosen.shape[1], dtype=jnp.float32), jnp.inf)
+    return jnp.where(jnp.isfinite(logits), index, NOT_FINITE).min(-1).astype(jnp.int32)
