@@ -24,7 +24,7 @@ _LOOPS = {
     "dots": (dense.dots, "reads the dense weight once"),
     "sums": (dense.sums, "reads the dense weight once"),
 }
-_ARITHMETIC = {"floats": "float32", "pairs": "bfloat16", "digits": "wide fixed-point"}
+_ARITHMETIC = {"floats": "float32", "pairs": "bfloat16", "digits": "integer"}
 _MOST_FLOAT32_ROWS = 32
 _registering = threading.Lock()
 

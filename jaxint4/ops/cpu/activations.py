@@ -8,11 +8,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxint4.ops.cpu import floats
-from jaxint4.ops.cpu.ir import F32, I8, I32, I64, PTR, VOID, Function, Module, Value, Variable
+from jaxint4.ops.cpu.ir import F32, I1, I8, I32, I64, PTR, VOID, Function, Module, Value, Variable
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import OCTET, Kernel
 
-UNIT_OFFSET = 16  # in the record that follows a span's digits, after the four sums
+# Digits are used only where each activation keeps this precision of its own, so 16-bit ones are
+# exact. A float32 one is also within 2**-30 of its span's largest.
+_LEAST_PRECISION = 2.0**16
+_UNIT_OFFSET = 16  # in the record that follows a span's digits, after the four sums
 # The inputs that the bytes of an octet's words hold: low nibbles then high, or word by word.
 _BYTE_ORDER = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3, 4, 6, 5, 7)}
 
@@ -67,35 +70,55 @@ def emit_prepare(module: Module, kernel: Kernel) -> None:
             return stored if kernel.arithmetic == "pairs" else floats.widen(stored)
 
         target = address(block, index, job, kernel) + offset
+        is_plain = fn.const(I1, 1)
         if kernel.arithmetic == "digits":
-            _write_digits(target, octet, kernel)
-        else:
-            with fn.loop(kernel.span_octets) as i:
-                (target + i * kernel.octet_bytes).store(octet(i))
+            is_plain = _write_digits(target, octet, kernel).equals(0)
+        with fn.when(is_plain), fn.loop(kernel.span_octets) as i:
+            (target + i * kernel.octet_bytes).store(octet(i))
 
 
-def _write_digits(target: Value, octet: Callable[[Value], Value], kernel: Kernel) -> None:
+def unit_of(span: Value, kernel: Kernel) -> Value:
+    """The bits of a prepared span's unit; zero if the span holds floats instead of digits."""
+    return (span + (kernel.span_octets * kernel.octet_bytes + _UNIT_OFFSET)).load(I32)
+
+
+def _write_digits(target: Value, octet: Callable[[Value], Value], kernel: Kernel) -> Value:
     """Writes a span in fixed point, as signed bytes: x = unit * sum(digit[d] * 256**d).
 
-    After the digits come minus each place's sum, for the zero points, and the unit.
+    After the digits come minus each place's sum, for the zero points, and the unit, which is also
+    returned. It is zero if the digits cannot stand for the span: its range is too wide, or it is
+    not finite.
     """
     fn, places = target.fn, kernel.digits
     peak = Variable(fn.const(I32 * OCTET, 0))
     with fn.loop(kernel.span_octets) as i:
-        peak.set(peak.get().max(octet(i).view(I32) & 0x7FFFFFFF))
+        peak.set(peak.get().max(_magnitude(octet(i))))
     exponent = peak.get().reduce("smax") >> 23
     # A power of two that puts the peak just under a quarter of the digits' range.
     unit = (exponent - (8 * places - 3)).max(1)
     per_unit = ((fn.const(I32, 254) - unit) << 23).view(F32).splat(OCTET)
     carries = int.from_bytes(b"\x80" * (places - 1))
     order = [4 * k + place for place in range(4) for k in _BYTE_ORDER[kernel.packing.bits]]
-    sums = Variable(fn.const(I64 * 4, 0))
+    sums, excess = Variable(fn.const(I64 * 4, 0)), Variable(fn.const(I32 * OCTET, 0))
     with fn.loop(kernel.span_octets) as i:
-        whole = fn.call("llvm.x86.avx.cvt.ps2dq.256", I32 * OCTET, octet(i) * per_unit)
+        values = octet(i)
+        whole = fn.call("llvm.x86.avx.cvt.ps2dq.256", I32 * OCTET, values * per_unit)
+        error = whole.cast("sitofp", F32) * (unit << 23).view(F32).splat(OCTET) - values
+        excess.set(excess.get().max(_magnitude(error * _LEAST_PRECISION) - _magnitude(values)))
         digits = ((whole + carries) ^ carries).view(I8).shuffle(order)
         (target + i * kernel.octet_bytes).store(digits)
         biased = fn.call("llvm.x86.avx2.psad.bw", I64 * 4, digits ^ -128, fn.const(I8 * 32, 0))
         sums.set(sums.get() - biased + 128 * OCTET)
-    record = target + kernel.span_octets * kernel.octet_bytes
+    is_faithful = excess.get().reduce("smax").equals(0) & (exponent < 255) & (unit > 1)
+    record, bits = (
+        target + kernel.span_octets * kernel.octet_bytes,
+        is_faithful.choose(unit << 23, 0),
+    )
     record.store(sums.get().cast("trunc", I32))
-    (record + UNIT_OFFSET).store((exponent < 255).choose(unit << 23, 0x7FC00000))
+    (record + _UNIT_OFFSET).store(bits)
+    return bits
+
+
+def _magnitude(values: Value) -> Value:
+    """Integers in the order of the floats' sizes, with NaN the largest."""
+    return values.view(I32) & 0x7FFFFFFF

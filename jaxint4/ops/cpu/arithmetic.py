@@ -4,14 +4,11 @@ Each takes the octet in `steps`. A step multiplies one decoded vector by 32 bits
 once for each of a row's `places`.
 """
 
-import functools
-import operator
-
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
 
-from jaxint4.ops.cpu.activations import UNIT_OFFSET
-from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, Function, Value
+from jaxint4.ops.cpu.activations import unit_of
+from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, Function, Value, add_up
 from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import Panel
 
@@ -55,7 +52,7 @@ class Pairs(Floats):
             levels: list[float] = [*range(16), *range(-16, 0)]
         else:
             codes, levels = words[0] >> 4 * step, [*(packing.levels or range(-8, 8))] * 2
-        table = self.fn.vector(I16, np.array(levels, ml_dtypes.bfloat16).view(np.int16).tolist())
+        table = self.fn.vector(I16, np.array(levels, jnp.bfloat16).view(np.int16).tolist())
         return self.fn.call("llvm.x86.avx512.permvar.hi.512", I16 * 32, table, codes.view(I16))
 
     def add_product(self, total: Value, weights: Value, x: Value) -> Value:
@@ -93,12 +90,11 @@ class Digits(Floats):
 
     def finish(self, sums: list[Value], x: Value) -> Value:
         low, high = (
-            functools.reduce(operator.add, (s << 8 * i for i, s in enumerate(half)))
-            for half in (sums[:2], sums[2:])
+            add_up(s << 8 * i for i, s in enumerate(half)) for half in (sums[:2], sums[2:])
         )
         shift = self.fn.const(F32 * self.lanes, 65536)
         total = self.fn.fma(high.cast("sitofp", F32), shift, low.cast("sitofp", F32))
-        return total * (x + (self._record + UNIT_OFFSET)).load(F32).splat(self.lanes)
+        return total * unit_of(x, self.kernel).view(F32).splat(self.lanes)
 
     def _add_pairs(self, left: Value, right: Value) -> Value:
         name = "avx512.pmaddw.d.512" if self.lanes == 16 else "avx2.pmadd.wd"

@@ -1,21 +1,23 @@
 """The loops for a few rows times a dense weight, which they read once and in order."""
 
+import itertools
+
+from jaxint4.core.packing import PANEL
 from jaxint4.ops.cpu import activations, floats, tiles
-from jaxint4.ops.cpu.ir import F32, Value, Variable
+from jaxint4.ops.cpu.ir import F32, Value, Variable, add_up
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
 
-MAX_STRIP_COLUMNS = 2048
+MAX_TOTALS = 1 << 15  # of one task; they take 128 KiB of stack
 _PREFETCH_BYTES = 10240
+_ROW_PREFETCH_BYTES = 2048  # in each of several rows read side by side
 
 
 def dots(task: Value, job: Job, kernel: Kernel) -> None:
     """For a weight [columns, depth]: each total is the dot product of two rows."""
-    fn, strip, lanes = task.fn, job.strip(task, 1), kernel.lanes
-    kind = floats.STORAGE[str(kernel.weight)] * lanes
-    stride, whole = job.depth * kind.size, job.depth // lanes * lanes
-    ahead = (stride * kernel.vectors).max(_PREFETCH_BYTES)
-    totals = fn.allocate(F32, kernel.rows * MAX_STRIP_COLUMNS)
+    fn, strip = task.fn, job.strip(task, 1)
+    stride = job.depth * floats.STORAGE[str(kernel.weight)].size
+    totals = fn.allocate(F32, kernel.rows * PANEL)
     with fn.loop(job.blocks, kernel.rows) as first_row:
         xs = [activations.address(first_row + r, task * 0, job, kernel) for r in range(kernel.rows)]
         with fn.loop(strip.columns, kernel.vectors) as column:
@@ -23,27 +25,40 @@ def dots(task: Value, job: Job, kernel: Kernel) -> None:
                 strip.leaves[0] + (strip.column + column + v).min(job.columns - 1) * stride
                 for v in range(kernel.vectors)
             ]
-            sums = [[Variable(fn.const(F32 * lanes, 0)) for _ in channels] for _ in xs]
-
-            def add(k: Value, stored: list[Value]) -> None:
-                weights = [floats.widen(vector) for vector in stored]
-                for x, cells in zip(xs, sums, strict=True):
-                    values = (x + k * 4).load(F32 * lanes)
-                    for cell, weight in zip(cells, weights, strict=True):
-                        cell.set(fn.fma(weight, values, cell.get()))
-
-            with fn.loop(whole, lanes) as k:
-                for line in range(0, kernel.vectors * lanes * kind.size, 64):
-                    (channels[0] + ahead + k * (kernel.vectors * kind.size) + line).prefetch()
-                add(k, [(channel + k * kind.size).load(kind) for channel in channels])
-            with fn.when(whole < job.depth):
-                rest = job.depth - whole
-                add(whole, [floats.load_some(c + whole * kind.size, kind, rest) for c in channels])
-            for r, cells in enumerate(sums):
-                for v, cell in enumerate(cells):
-                    total = totals + (job.strip_columns * r + column + v) * 4
-                    total.store(cell.get().reduce("fadd"))
+            for (r, v), total in _dot_products(xs, channels, job.depth, kernel).items():
+                (totals + (job.strip_columns * r + column + v) * 4).store(total)
         tiles.write(totals, first_row, kernel.rows, job, strip, kernel)
+
+
+def _dot_products(
+    xs: list[Value], channels: list[Value], depth: Value, kernel: Kernel
+) -> dict[tuple[int, int], Value]:
+    fn, lanes = depth.fn, kernel.lanes
+    kind = floats.STORAGE[str(kernel.weight)] * lanes
+    chains = 4 // len(channels)  # a lone channel needs several sums to keep up with memory
+    sums = {
+        at: [Variable(fn.const(F32 * lanes, 0)) for _ in range(chains)]
+        for at in itertools.product(range(len(xs)), range(len(channels)))
+    }
+
+    def add(k: Value, chain: int, stored: list[Value]) -> None:
+        weights = [floats.widen(vector) for vector in stored]
+        values = [(x + k * 4).load(F32 * lanes) for x in xs]
+        for (r, v), cells in sums.items():
+            cells[chain].set(fn.fma(weights[v], values[r], cells[chain].get()))
+
+    ahead = channels[0] + (depth * (kind.size * (len(channels) - 1)) + _PREFETCH_BYTES)
+    whole = depth - depth % (chains * lanes)
+    with fn.loop(whole, chains * lanes) as k:
+        for line in range(0, 4 * lanes * kind.size, 64):
+            (ahead + k * (len(channels) * kind.size) + line).prefetch()
+        for chain in range(chains):
+            at = k + chain * lanes
+            add(at, chain, [(channel + at * kind.size).load(kind) for channel in channels])
+    with fn.loop(depth, lanes, whole) as k:
+        (ahead + k * (len(channels) * kind.size)).prefetch()
+        add(k, 0, [floats.load_some(c + k * kind.size, kind, depth - k) for c in channels])
+    return {at: add_up(cell.get() for cell in cells).reduce("fadd") for at, cells in sums.items()}
 
 
 def sums(task: Value, job: Job, kernel: Kernel) -> None:
@@ -51,9 +66,9 @@ def sums(task: Value, job: Job, kernel: Kernel) -> None:
     fn, strip, lanes = task.fn, job.strip(task, 1), kernel.lanes
     kind = floats.STORAGE[str(kernel.weight)] * lanes
     stride, whole = job.columns * kind.size, strip.columns // lanes * lanes
-    share = job.strip_columns // kernel.vectors
+    reach = (whole * kind.size).min(_ROW_PREFETCH_BYTES)
     corner = strip.leaves[0] + strip.column * kind.size
-    totals = fn.allocate(F32, kernel.rows * MAX_STRIP_COLUMNS)
+    totals = fn.allocate(F32, MAX_TOTALS)
     tiles.clear(totals, job.strip_columns * kernel.rows, kernel)
     xs = [activations.address(task * 0 + r, task * 0, job, kernel) for r in range(kernel.rows)]
     with fn.loop(job.depth, kernel.vectors) as k:
@@ -70,13 +85,14 @@ def sums(task: Value, job: Job, kernel: Kernel) -> None:
                     total = fn.fma(weight, value, total)
                 home.store(total)
 
-        # Memory is quickest in order, so each share of the columns fetches one of the next rows.
-        with fn.loop(kernel.vectors) as i:
-            ahead, first = corner + (k + kernel.vectors + i) * stride, i * share
-            with fn.loop((first + share).min(whole), lanes, first) as column:
-                for line in range(0, kernel.vectors * lanes * kind.size, 64):
-                    (ahead + (column - first) * (kernel.vectors * kind.size) + line).prefetch()
-                add(column, [(row + column * kind.size).load(kind) for row in rows])
+        with fn.loop(whole, lanes) as column:
+            sources = [row + column * kind.size for row in rows]
+            # Near a row's end, fetch the start of the one that follows it in the next pass.
+            is_near_end = (whole - column) * kind.size < _ROW_PREFETCH_BYTES
+            ahead = is_near_end.choose(stride * len(rows) - whole * kind.size, 0) + reach
+            for source in sources:
+                (source + ahead).prefetch()
+            add(column, [source.load(kind) for source in sources])
         with fn.when(whole < strip.columns):
             rest = strip.columns - whole
             add(whole, [floats.load_some(row + whole * kind.size, kind, rest) for row in rows])

@@ -6,8 +6,10 @@ the other operand's type, and a pointer plus an integer moves by bytes.
 
 import contextlib
 import dataclasses
+import functools
+import operator
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 _BITS = {"float": 32, "half": 16, "bfloat": 16, "ptr": 64}
 
@@ -242,6 +244,10 @@ class Function:
             index = counter.get()
             yield index
             counter.set(index + step)
+
+
+def add_up(values: Iterable[Value]) -> Value:
+    return functools.reduce(operator.add, values)
 
 
 def _literal(kind: Type, number: float) -> str:

@@ -92,7 +92,7 @@ class Kernel:
     @property
     def digits(self) -> int:
         """Bytes of fixed point that stand for one activation."""
-        return 4 if self.x_type == "float32" else 3
+        return 3 if self.x_type == "bfloat16" else 4
 
     def span_count(self, depth: int) -> int:
         whole, rest = divmod(depth, self.group or depth)

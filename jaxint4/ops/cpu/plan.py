@@ -31,20 +31,22 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
 
     if isinstance(stored, str):
         can_pair &= stored == "bfloat16"
-        if product.transposed and rows <= 16:
+        if product.transposed and rows <= 32:
             tile = _even_share(rows, 4 if is_wide else 2)
-            return kernel("dots", "floats", tile, 2 if tile == 1 else 4, 128)
+            return kernel("dots", "floats", tile, 1 if tile <= 2 else 4, 128)
         if not product.transposed and rows <= (8 if is_wide else 4):
             return kernel("sums", "floats", rows, 4, 128)
-    elif not product.transposed and rows <= (32 if is_wide else 4):
+    elif not product.transposed and rows <= (96 if is_wide else 4):
         span = _round_up(_even_share(stored.group or 64, _LONGEST_SPAN), OCTET)
         span = min(span, stored.group or span)
-        if rows == 1 and not stored.levels and (stored.bits == 4 or processor.has_byte_dot):
-            streamed = kernel("streamed", "digits", 1, 4 if is_wide else 2, span)
+        can_pair_codes = can_pair and stored.bits == 4
+        has_digits = not stored.levels and (stored.bits == 4 or processor.has_byte_dot)
+        if has_digits and not can_pair_codes and rows == 1:
+            streamed = kernel("streamed", "digits", rows, 4 if is_wide else 2, span)
         else:
             tile = _even_share(rows, 8)
             vectors = 4 if tile <= (4 if is_wide else 1) else 2
-            arithmetic: Arithmetic = "pairs" if can_pair and stored.bits == 4 else "floats"
+            arithmetic: Arithmetic = "pairs" if can_pair_codes else "floats"
             streamed = kernel("streamed", arithmetic, tile, vectors, span)
         if streamed.span_octets <= -(-depth // OCTET):
             return streamed
@@ -64,7 +66,8 @@ def lay_out(
 
     strip_columns = PANEL
     if kernel.method == "sums":  # long runs of each row, the same number for every thread
-        count = _round_up(-(-widths[0] // dense.MAX_STRIP_COLUMNS), workers)
+        widest = dense.MAX_TOTALS // rows // PANEL * PANEL
+        count = _round_up(-(-widths[0] // widest), workers)
         strip_columns = _round_up(-(-widths[0] // count), PANEL)
     counts = [-(-width // strip_columns) for width in widths]
     strips = sum(counts)

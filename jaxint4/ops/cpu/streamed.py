@@ -1,13 +1,12 @@
 """The loop for a few rows: codes are decoded in registers, and scales applied to a span's sums."""
 
-import functools
+import dataclasses
 import itertools
-import operator
 
 from jaxint4.core.packing import PANEL
 from jaxint4.ops.cpu import activations, tiles
 from jaxint4.ops.cpu.arithmetic import arithmetic_of
-from jaxint4.ops.cpu.ir import F32, Value, Variable
+from jaxint4.ops.cpu.ir import F32, I1, Value, Variable, add_up
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import WORD_ROW, Panel
@@ -27,9 +26,18 @@ def compute(task: Value, job: Job, kernel: Kernel) -> None:
             span = activations.locate(index, job, kernel)
             x = activations.address(block, index, job, kernel)
             panel.prefetch_groups(span.group)
-            with fn.loop(PANEL, kernel.vectors * kernel.lanes) as column:
-                _add_span(totals, x, panel, span, column, kernel)
+            for is_chosen, variant in _variants(x, kernel):
+                with fn.when(is_chosen), fn.loop(PANEL, kernel.vectors * kernel.lanes) as column:
+                    _add_span(totals, x, panel, span, column, variant)
         tiles.write(totals, block * kernel.rows, kernel.rows, job, strip, kernel)
+
+
+def _variants(x: Value, kernel: Kernel) -> list[tuple[Value, Kernel]]:
+    """A span that digits would round was prepared as floats. Digits serve one row only."""
+    if kernel.arithmetic != "digits":
+        return [(x.fn.const(I1, 1), kernel)]
+    unit = activations.unit_of(x, kernel)
+    return [(unit > 0, kernel), (unit.equals(0), dataclasses.replace(kernel, arithmetic="floats"))]
 
 
 def _add_span(
@@ -63,8 +71,6 @@ def _add_span(
     for v, first in enumerate(columns):
         scales = panel.scales(span.group, first)
         for r, row_x in enumerate(rows):
-            parts = [
-                functools.reduce(operator.add, (c.get() for c in sums[r, v, p])) for p in places
-            ]
+            parts = [add_up(c.get() for c in sums[r, v, p]) for p in places]
             total = totals + (first + r * PANEL) * 4
             total.store(fn.fma(math.finish(parts, row_x), scales, total.load(scales.type)))
