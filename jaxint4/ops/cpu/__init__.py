@@ -12,7 +12,17 @@ from jax import Array
 
 from jaxint4.core import packing
 from jaxint4.core.array import QuantizedArray
-from jaxint4.ops.cpu import activations, blocked, dense, ffi, floats, plan, processor, streamed
+from jaxint4.ops.cpu import (
+    across,
+    activations,
+    blocked,
+    dense,
+    ffi,
+    floats,
+    plan,
+    processor,
+    streamed,
+)
 from jaxint4.ops.cpu.ir import I64, PTR, VOID, Function, Module
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
@@ -20,6 +30,7 @@ from jaxint4.ops.product import Choice, Product, Weight
 
 _LOOPS = {
     "streamed": (streamed.compute, "decodes in registers"),
+    "across": (across.compute, "decodes in registers"),
     "blocked": (blocked.compute, "decodes a block at a time in cache"),
     "dots": (dense.dots, "reads the dense weight once"),
     "sums": (dense.sums, "reads the dense weight once"),

@@ -1,7 +1,7 @@
 """Three ways to multiply an octet of activations by a vector of channels.
 
-Each takes the octet in `steps`. A step multiplies one decoded vector by 32 bits of x, broadcast,
-once for each of a row's `places`.
+Each takes the octet in `steps`. A step multiplies decoded weights by a part of x, broadcast, once
+for each of a row's `places`.
 """
 
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jaxint4.ops.cpu.activations import unit_of
 from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, Function, Value, add_up
 from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import Panel
+
+Factor = list[Value]  # one vector, or for digits one for each half of the octet
 
 
 class Floats:
@@ -25,14 +27,14 @@ class Floats:
         """The sum before a span's first step; `x` is the row's prepared span."""
         return self.fn.const(F32 * self.lanes, 0)
 
-    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Value:
-        return panel.level(words, step, zeros)
+    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Factor:
+        return [panel.level(words, step, zeros)]
 
-    def broadcast(self, octet: Value, step: int, place: int = 0) -> Value:
-        return (octet + 4 * (place * self.steps + step)).load(F32).splat(self.lanes)
+    def broadcast(self, octet: Value, step: int, place: int = 0) -> Factor:
+        return [(octet + 4 * step).load(F32).splat(self.lanes)]
 
-    def add_product(self, total: Value, weights: Value, x: Value) -> Value:
-        return self.fn.fma(weights, x, total)
+    def add_product(self, total: Value, weights: Factor, x: Factor) -> Value:
+        return self.fn.fma(weights[0], x[0], total)
 
     def finish(self, sums: list[Value], x: Value) -> Value:
         """Returns a span's unscaled sum, given one sum for each place."""
@@ -44,7 +46,7 @@ class Pairs(Floats):
 
     steps = 4
 
-    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Value:
+    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Factor:
         packing = self.kernel.packing
         if packing.has_zeros:  # five bits of code - zero index the table
             nibbles = (words[0] >> 4 * (step % 2)) & 0x0F0F0F0F
@@ -53,11 +55,11 @@ class Pairs(Floats):
         else:
             codes, levels = words[0] >> 4 * step, [*(packing.levels or range(-8, 8))] * 2
         table = self.fn.vector(I16, np.array(levels, jnp.bfloat16).view(np.int16).tolist())
-        return self.fn.call("llvm.x86.avx512.permvar.hi.512", I16 * 32, table, codes.view(I16))
+        return [self.fn.call("llvm.x86.avx512.permvar.hi.512", I16 * 32, table, codes.view(I16))]
 
-    def add_product(self, total: Value, weights: Value, x: Value) -> Value:
+    def add_product(self, total: Value, weights: Factor, x: Factor) -> Value:
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
-        return self.fn.call(name, total.type, total, weights.view(BF16), x.view(BF16))
+        return self.fn.call(name, total.type, total, weights[0].view(BF16), x[0].view(BF16))
 
 
 class Digits(Floats):
@@ -66,7 +68,7 @@ class Digits(Floats):
     Everything up to the span's sum is exact, zero points included.
     """
 
-    steps = 2
+    steps = 1
 
     def __init__(self, fn: Function, kernel: Kernel) -> None:
         super().__init__(fn, kernel)
@@ -76,17 +78,22 @@ class Digits(Floats):
     def start(self, zeros: Value, x: Value, place: int) -> Value:
         return self._add_pairs(zeros, (x + (self._record + 4 * place)).load(I32).splat(self.lanes))
 
-    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Value:
-        return words[step] if len(words) == 2 else (words[0] >> 4 * step) & 0x0F0F0F0F
+    def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Factor:
+        return words if len(words) == 2 else [(words[0] >> n) & 0x0F0F0F0F for n in (0, 4)]
 
-    def add_product(self, total: Value, weights: Value, x: Value) -> Value:
+    def broadcast(self, octet: Value, step: int, place: int = 0) -> Factor:
+        return [(octet + (8 * place + half)).load(I32).splat(self.lanes) for half in (0, 4)]
+
+    def add_product(self, total: Value, weights: Factor, x: Factor) -> Value:
+        fn, halves = self.fn, zip(weights, x, strict=True)
         if self.kernel.processor.has_byte_dot:
-            name = "llvm.x86.avx512.vpdpbusd.512"
-            return self.fn.call(name, total.type, total, weights, x.view(I32))
+            for half in halves:
+                total = fn.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, *half)
+            return total
         name = "avx512.pmaddubs.w.512" if self.lanes == 16 else "avx2.pmadd.ub.sw"
-        kind = I16 * (2 * self.lanes)
-        pairs = self.fn.call(f"llvm.x86.{name}", kind, weights.view(I8), x.view(I8))
-        return total + self._add_pairs(pairs, self.fn.const(kind, 1))
+        kind = I16 * (2 * self.lanes)  # enough for 4-bit codes only
+        pairs = add_up(fn.call(f"llvm.x86.{name}", kind, w.view(I8), d.view(I8)) for w, d in halves)
+        return total + self._add_pairs(pairs, fn.const(kind, 1))
 
     def finish(self, sums: list[Value], x: Value) -> Value:
         low, high = (

@@ -1,6 +1,6 @@
-"""The loop for many rows, and for transposed products.
+"""The loop for many rows.
 
-One span of 64 columns is decoded into a buffer that stays in the first-level cache, and every row
+One span of 64 columns is decoded into a buffer that stays in cache, and every row
 of a block is multiplied by it. Only the filling of that buffer depends on the kind of weight.
 """
 
@@ -55,7 +55,7 @@ def _add_span(tile: Value, x: Value, buffer: Value, octets: Value, kernel: Kerne
             for r in range(kernel.rows):
                 value = math.broadcast(octet + r * kernel.span_bytes, step)
                 for o in offsets:
-                    sums[r, o].set(math.add_product(sums[r, o].get(), loaded[o], value))
+                    sums[r, o].set(math.add_product(sums[r, o].get(), [loaded[o]], value))
             fn.fence()
     for at, home in homes.items():
         home.store(sums[at].get())

@@ -6,8 +6,8 @@ from typing import Literal
 
 from jaxint4.ops.cpu.processor import Processor
 
-# Each is the name of the loop that computes it; see `streamed`, `blocked` and `dense`.
-Method = Literal["streamed", "blocked", "dots", "sums"]
+# Each is the name of the loop that computes it; the last two are in `dense`.
+Method = Literal["streamed", "across", "blocked", "dots", "sums"]
 # See `arithmetic`.
 Arithmetic = Literal["floats", "pairs", "digits"]
 

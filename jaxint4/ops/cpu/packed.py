@@ -10,7 +10,6 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import OCTET, Kernel
 
 WORD_ROW = 4 * PANEL  # bytes
-_GROUPS_AHEAD = 16
 
 
 class Panel:
@@ -52,12 +51,15 @@ class Panel:
         shift = (group % GROUPS_PER_ROW * bits).cast("trunc", I32).splat(self._lanes)
         return (fields.cast("zext", I32) >> shift) & (2**bits - 1)
 
-    def prefetch_groups(self, group: Value) -> None:
-        ahead, start = group + _GROUPS_AHEAD, group * 0
+    def group_of(self, row: Value) -> Value:
+        return row // self._packing.group if self._packing.group else row * 0
+
+    def prefetch_group(self, group: Value) -> None:
+        """Fetches its scales, and its share of the zero points that four groups have in common."""
         for line in range(0, PANEL * self._scale_kind.size, 64):
-            (self._scale_address(ahead, start) + line).prefetch()
+            (self._scale_address(group, group * 0) + line).prefetch()
         if self._packing.has_zeros:
-            self._zero_address(ahead, group % GROUPS_PER_ROW * 16).prefetch()
+            self._zero_address(group, group % GROUPS_PER_ROW * 16).prefetch()
 
     def level(self, words: list[Value], position: int, zeros: Value) -> Value:
         """The unscaled float32 value of one of an octet's inputs."""
@@ -82,7 +84,7 @@ class Panel:
         words, length, result = self.words(octet, column), self._packing.group, []
         for position in range(OCTET):
             if position == 0 or (length or OCTET) % OCTET:
-                group = (octet * OCTET + position) // length if length else octet * 0
+                group = self.group_of(octet * OCTET + position)
                 scales, zeros = self.scales(group, column), self.zeros(group, column)
             result.append(self.level(words, position, zeros) * scales)
         return result

@@ -13,7 +13,7 @@ from jaxint4.ops.cpu.processor import Processor
 from jaxint4.ops.product import Product, Weight
 
 _LONGEST_SPAN = 128  # the sums of its digits still fit 16 bits
-_BUFFER_STEPS = 128  # 32 KiB of decoded weights
+_BUFFER_STEPS = 256  # 64 KiB of decoded weights
 _WORK_PER_THREAD = 1 << 17  # multiply-adds that repay the hand-over
 _COPIES_PER_THREAD = 1 << 15
 
@@ -36,7 +36,10 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
             return kernel("dots", "floats", tile, 1 if tile <= 2 else 4, 128)
         if not product.transposed and rows <= (8 if is_wide else 4):
             return kernel("sums", "floats", rows, 4, 128)
-    elif not product.transposed and rows <= (96 if is_wide else 4):
+    elif product.transposed:
+        if rows <= 4:
+            return kernel("across", "floats", _even_share(rows, 2 if is_wide else 1), 1, 128)
+    elif rows <= (96 if is_wide else 8):
         span = _round_up(_even_share(stored.group or 64, _LONGEST_SPAN), OCTET)
         span = min(span, stored.group or span)
         can_pair_codes = can_pair and stored.bits == 4
@@ -44,7 +47,7 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
         if has_digits and not can_pair_codes and rows == 1:
             streamed = kernel("streamed", "digits", rows, 4 if is_wide else 2, span)
         else:
-            tile = _even_share(rows, 8)
+            tile = _even_share(rows, 8 if is_wide else 4)
             vectors = 4 if tile <= (4 if is_wide else 1) else 2
             arithmetic: Arithmetic = "pairs" if can_pair_codes else "floats"
             streamed = kernel("streamed", arithmetic, tile, vectors, span)
@@ -80,7 +83,7 @@ def lay_out(
         block_rows = _round_up(_even_share(rows, longest), kernel.rows)
         tasks *= -(-rows // block_rows)
     blocks = -(-rows // block_rows)
-    if kernel.method in ("dots", "sums"):  # they read each row of x whole
+    if kernel.method in ("across", "dots", "sums"):  # they read each row of x whole
         blocks, block_rows = blocks * block_rows, 1
 
     packed = weights[0] if isinstance(weights[0], QuantizedArray) else None

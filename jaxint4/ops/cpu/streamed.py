@@ -12,6 +12,7 @@ from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import WORD_ROW, Panel
 
 _PREFETCH_BYTES = 10240
+_GROUPS_AHEAD = 16
 _SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
 
 
@@ -25,7 +26,7 @@ def compute(task: Value, job: Job, kernel: Kernel) -> None:
         with fn.loop(job.spans) as index:
             span = activations.locate(index, job, kernel)
             x = activations.address(block, index, job, kernel)
-            panel.prefetch_groups(span.group)
+            panel.prefetch_group(span.group + _GROUPS_AHEAD)
             for is_chosen, variant in _variants(x, kernel):
                 with fn.when(is_chosen), fn.loop(PANEL, kernel.vectors * kernel.lanes) as column:
                     _add_span(totals, x, panel, span, column, variant)
