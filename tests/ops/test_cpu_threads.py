@@ -86,10 +86,17 @@ def test_a_forked_child_finishes_and_the_process_exits_cleanly():
     assert done.returncode == 0, done.stderr
 
 
-def test_the_limit_is_the_cores_this_process_may_use(monkeypatch):
+@pytest.mark.parametrize(
+    ("quota", "limit"),
+    [(None, 3), ("max 100000\n", 3), ("200000 100000\n", 2), ("50000 100000\n", 1)],
+)
+def test_the_limit_is_the_cores_this_process_may_use(monkeypatch, tmp_path, quota, limit):
+    monkeypatch.setattr(threads, "_CGROUP_QUOTA", tmp_path / "cpu.max")
+    if quota:
+        (tmp_path / "cpu.max").write_text(quota)
     monkeypatch.delenv("JAXINT4_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 5})
-    assert threads.thread_limit() == 3
+    assert threads.thread_limit() == limit
 
 
 @pytest.mark.parametrize("setting", ["0", "-1", "two"])

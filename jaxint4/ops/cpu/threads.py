@@ -8,12 +8,16 @@ works alone.
 """
 
 import os
+import pathlib
 
 from jaxint4.ops.cpu.ir import I32, I64, PTR, VOID, Function, Module, Operand, Value, Variable
 
 MAX_THREADS = 64
+_CGROUP_QUOTA = pathlib.Path("/sys/fs/cgroup/cpu.max")
 _SPIN_CYCLES = 1 << 20  # about 0.4 ms
-_PAUSES_PER_YIELD = 64
+# Pauses between offers of the core to another thread. On a busy machine an offer costs a whole
+# time slice, so the caller makes one only when a worker seems to have lost its own core.
+_WORKER_PAUSES, _CALLER_PAUSES = 64, 1 << 14
 
 # Byte offsets in the pool. The gate holds the job's number in its high half, _OPEN while workers
 # may join, and in its low bits how many have joined.
@@ -30,7 +34,16 @@ def thread_limit() -> int:
     setting = os.environ.get("JAXINT4_NUM_THREADS", "").strip()
     if setting and not (setting.isdecimal() and int(setting) > 0):
         raise ValueError(f"JAXINT4_NUM_THREADS must be a positive integer, got {setting!r}.")
-    return min(int(setting or len(os.sched_getaffinity(0))), MAX_THREADS)
+    return min(int(setting or min(len(os.sched_getaffinity(0)), _quota())), MAX_THREADS)
+
+
+def _quota() -> int:
+    """The cores' worth of time that a container gets; more threads would spend it spinning."""
+    try:
+        quota, period = _CGROUP_QUOTA.read_text().split()
+    except OSError:
+        return MAX_THREADS
+    return MAX_THREADS if quota == "max" else max(1, int(quota) // int(period))
 
 
 def emit_pool(module: Module) -> None:
@@ -51,10 +64,11 @@ def _emit_drain(module: Module) -> None:
     threads = (pool + _THREADS).load(I64)
     with fn.loop(threads) as turn:
         seat = _seat((fn.arguments[0] + turn) % threads)
-        end, index = (seat + _END).load(I64), Variable(_update("add", seat + _NEXT, 1))
-        with fn.repeat(lambda: index.get() < end):
-            fn.call(task, VOID, job, index.get())
-            index.set(_update("add", seat + _NEXT, 1))
+        end = (seat + _END).load(I64)
+        with fn.repeat(lambda: _read(seat + _NEXT) < end):
+            index = _update("add", seat + _NEXT, 1)
+            with fn.when(index < end):
+                fn.call(task, VOID, job, index)
 
 
 def _emit_worker(module: Module) -> None:
@@ -66,15 +80,16 @@ def _emit_worker(module: Module) -> None:
     with fn.repeat(lambda: number > 0):
         gate = _read(pool + _GATE)
         is_new = (gate & _OPEN).differs(0) & (gate >> 32).differs(seen.get())
-        with fn.when(is_new), fn.when(_replace(pool + _GATE, gate, gate + 1)):
+        is_wanted = is_new & (number < _read(pool + _THREADS))
+        with fn.when(is_wanted), fn.when(_replace(pool + _GATE, gate, gate + 1)):
             seen.set(gate >> 32)
-            with fn.when(number < (pool + _THREADS).load(I64)):
-                # XLA flushes subnormal numbers; a result must not depend on who computed it.
-                fn.call("llvm.x86.sse.ldmxcsr", VOID, pool + _ROUNDING)
-                fn.call("drain", VOID, number)
-                idle_since.set(_clock(fn))
+            # XLA flushes subnormal numbers; a result must not depend on who computed it.
+            fn.call("llvm.x86.sse.ldmxcsr", VOID, pool + _ROUNDING)
+            fn.call("drain", VOID, number)
+            idle_since.set(_clock(fn))
             _update("sub", pool + _GATE, 1)
-        with fn.when(_pause(spins)), fn.when((_clock(fn) - idle_since.get()) // _SPIN_CYCLES > 0):
+        has_yielded = _pause(spins, _WORKER_PAUSES)
+        with fn.when(has_yielded), fn.when((_clock(fn) - idle_since.get()) // _SPIN_CYCLES > 0):
             _update("xchg", seat + _ASLEEP, 1)
             # A job that opened just now has not seen the flag.
             with fn.when((_read(pool + _GATE) >> 32).differs(gate >> 32)):
@@ -102,7 +117,7 @@ def _emit_run(module: Module) -> None:
         _update("sub", pool + _GATE, _OPEN)
         spins = Variable(fn.const(I64, 0))
         with fn.repeat(lambda: _read(pool + _GATE) & _JOINED > 0):
-            _pause(spins)
+            _pause(spins, _CALLER_PAUSES)
         _update("xchg", pool + _BUSY, 0)
         left.set(fn.const(I64, 0))
     with fn.loop(left.get()) as index:
@@ -125,12 +140,12 @@ def _wake(seat: Value) -> None:
         seat.fn.call("sem_post", I32, seat + _SEMAPHORE)
 
 
-def _pause(spins: Variable) -> Value:
+def _pause(spins: Variable, per_yield: int) -> Value:
     """Waits a little, now and then offering the core to another thread. Says if it did."""
     count = spins.get() + 1
     spins.set(count)
     count.fn.call("llvm.x86.sse2.pause", VOID)
-    is_due = (count % _PAUSES_PER_YIELD).equals(0)
+    is_due = (count % per_yield).equals(0)
     with count.fn.when(is_due):
         count.fn.call("sched_yield", I32)
     return is_due
