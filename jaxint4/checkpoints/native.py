@@ -3,10 +3,11 @@
 import dataclasses
 import importlib.metadata
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
-import jax
+import numpy as np
 
 from jaxint4.checkpoints import structure
 from jaxint4.checkpoints.source import Source
@@ -27,13 +28,13 @@ class Manifest:
         kind: "model", whose tree maps paths to weights, or "tree".
         dtype: A model's activation type, if it was not the device's default.
         tree: See `structure.describe`.
-        arrays: The shape and type of each array.
+        arrays: The shape, type and CRC-32 of each array. Orbax would not notice a changed bit.
     """
 
     kind: str
     dtype: str | None
     tree: Any
-    arrays: list[tuple[list[int], str]]
+    arrays: list[tuple[tuple[int, ...], str, int]]
 
 
 def write(tree: Any, folder: Path) -> None:
@@ -50,8 +51,13 @@ def write(tree: Any, folder: Path) -> None:
     described = structure.describe(tree, arrays)
     if not arrays:
         raise ValueError("There is nothing to save: the tree holds no arrays.")
-    manifest = Manifest(kind, dtype, described, [(list(a.shape), a.dtype.name) for a in arrays])
-    orbax.save(folder / ARRAYS, arrays)
+    manifest = Manifest(kind, dtype, described, list(map(_fingerprint, arrays)))
+    context = orbax.Context()
+    context.array.saving.use_compression = False  # it saves little here, and slows each load
+    with context:
+        orbax.save(folder / ARRAYS, arrays)
+    # Orbax writes the absolute path here, and people publish checkpoints.
+    (folder / ARRAYS / "commit_success.txt").write_text("Complete.\n")
     versions = {"version": VERSION, "library_version": importlib.metadata.version("jaxint4")}
     (folder / MANIFEST).write_text(json.dumps({"layout": "jaxint4"} | versions | vars(manifest)))
 
@@ -75,10 +81,18 @@ def read_tree(source: Source, manifest: Manifest) -> Any:
     from orbax.checkpoint import v1 as orbax
 
     source.fetch([f"{ARRAYS}/*"])
-    device = jax.numpy.zeros(()).sharding
     try:
-        wanted = [jax.ShapeDtypeStruct(*entry, sharding=device) for entry in manifest.arrays]
-        return structure.rebuild(manifest.tree, orbax.load(source.folder / ARRAYS, wanted))
+        wanted = [np.empty(shape, dtype) for shape, dtype, _ in manifest.arrays]
+        arrays = orbax.load(source.folder / ARRAYS, wanted)
+        for index, (_, _, checksum) in enumerate(manifest.arrays):
+            if _fingerprint(arrays[index])[2] != checksum:
+                raise ValueError(f"array {index} does not match its checksum.")
+        return structure.rebuild(manifest.tree, arrays)
     except Exception as error:  # Orbax raises the base class for a short file
-        reason = str(error.__cause__ or error).splitlines()[0][:300]
+        reason = str(error.__cause__ or error).partition("\n")[0][:300]
         raise ValueError(f"{source} is truncated or damaged: {reason}") from error
+
+
+def _fingerprint(array: Any) -> tuple[tuple[int, ...], str, int]:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.shape, array.dtype.name, zlib.crc32(data)

@@ -42,7 +42,7 @@ def describe(node: Any, arrays: list[Any]) -> Any:
         if not node.size:  # Orbax refuses these
             return {"empty": node.shape, "dtype": node.dtype.name}
         arrays.append(node if isinstance(node, jax.Array) else np.asarray(node))
-        return {"array": len(arrays) - 1}
+        return {"array" if isinstance(node, jax.Array) else "numpy": len(arrays) - 1}
     if type(node) in (list, tuple):
         return {type(node).__name__: [describe(child, arrays) for child in node]}
     return {"dict": [[key, describe(child, arrays)] for key, child in _children(node)]}
@@ -52,6 +52,9 @@ def rebuild(node: Any, arrays: list[Any]) -> Any:
     """The inverse of `describe`. Quantized weights come back packed for the default device."""
     match node:
         case {"array": index}:
+            arrays[index] = jax.device_put(arrays[index])  # frees the host's copy as it goes
+            return arrays[index]
+        case {"numpy": index}:
             return arrays[index]
         case {"quantized": packed}:
             return QuantizedArray(

@@ -21,7 +21,7 @@ class Tensors:
     """Reads tensors one at a time. Opening checks every file's header against its size."""
 
     def __init__(self, source: Source) -> None:
-        self._files = {}
+        self._files: dict[str, safetensors.safe_open] = {}
         for path in _shards(source):
             try:
                 # Mapped pages would count as this process's memory until the whole file closed.
@@ -51,8 +51,10 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
     held = total = 0
 
     def flush() -> None:
+        path = folder / str(len(written))
         try:
-            safetensors.numpy.save_file(shard, folder / str(len(written)), {"format": "pt"})
+            safetensors.numpy.save_file(shard, path, {"format": "pt"})
+            path.chmod(folder.stat().st_mode & 0o666)  # it is written for its owner alone
         except safetensors.SafetensorError as error:
             raise OSError(f"The weights could not be written: {error}") from error
         written.append(list(shard))

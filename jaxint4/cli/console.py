@@ -14,7 +14,7 @@ def show(text: str, end: str = "\n") -> None:
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value), flush=True)
 
 
 def note(text: str, end: str = "\n") -> None:

@@ -44,16 +44,26 @@ def attend_cached(
         [batch, time, heads * head_dim], and the cache. The cost follows the largest position.
     """
     portable = functools.partial(_attend_by_block, config=config)
-    if default_platform() == "cpu":
-        from jaxint4.models import cpu_attention  # LLVM is of no use on other platforms
+    operands = q, k, v, positions, cache
 
-        def fused(*operands: Any) -> tuple[Array, LayerCache]:
-            mixed, keys, values = cpu_attention.attend(*operands[:4], *operands[4], config)
-            return mixed, LayerCache(keys, values)
+    def fused(kernel: Any, q: Array, k: Array, v: Array, at: Array, held: LayerCache) -> Any:
+        mixed, keys, values = kernel.attend(q, k, v, at, *held, config)
+        return mixed, LayerCache(keys, values)
+
+    # LLVM and Pallas each add to start-up, and are of no use on other platforms.
+    if default_platform() == "cpu":
+        from jaxint4.models import cpu_attention
 
         if cpu_attention.is_available(q.dtype):
-            return lax.platform_dependent(q, k, v, positions, cache, cpu=fused, default=portable)
-    return portable(q, k, v, positions, cache)
+            on_cpu = functools.partial(fused, cpu_attention)
+            return lax.platform_dependent(*operands, cpu=on_cpu, default=portable)
+    elif default_platform() == "gpu":
+        from jaxint4.models import gpu_attention
+
+        if gpu_attention.is_available(q, cache, config, portable):
+            on_gpu = functools.partial(fused, gpu_attention)
+            return lax.platform_dependent(*operands, cuda=on_gpu, default=portable)
+    return portable(*operands)
 
 
 def _attend_by_block(

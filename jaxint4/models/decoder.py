@@ -150,7 +150,7 @@ def build_model(
     """Assembles a model, asking for each weight in turn as `weight(path, shape)`."""
 
     def block(index: int) -> Block:
-        settings, parts = config.blocks[index], {}
+        settings, parts = config.blocks[index], dict[str, Any]()
         for name, shape in settings.linear_shapes().items():
             path = f"layers/{index}/{name}"
             bias = weight(f"{path}/bias", shape[1:]) if name in settings.biases else None

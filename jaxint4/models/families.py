@@ -128,6 +128,8 @@ def _sliding_layers(settings: Settings) -> list[bool]:
     family, layers = settings["model_type"], _count(settings, "num_hidden_layers")
     if layers > MOST_LAYERS:
         raise ValueError(f"config.json has num_hidden_layers={layers}; the limit is {MOST_LAYERS}.")
+    if family == "llama" and settings.get("sliding_window") is not None:
+        raise ValueError("config.json sets sliding_window, which a llama model cannot have.")
     if family == "gemma3_text":
         period = _count(settings, "sliding_window_pattern")
         usual = [(layer + 1) % period != 0 for layer in range(layers)]

@@ -45,6 +45,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Returns the ids of the text, after the model's start token if it takes one."""
+        _check_text(text)
         return list(self._codec.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
@@ -52,8 +53,8 @@ class Tokenizer:
 
     def decode_stream(self, ids: Iterable[int], context: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text that `ids` add to `context`, never splitting a character."""
-        # A few tokens of context decide whether the first word keeps its space.
-        seen, held = list(context[-8:]), 0
+        # The context decides whether the first word keeps its space.
+        seen, held = list(context), 0
         stream = self._codec.decode_stream(seen, skip_special_tokens=True)
         for token in ids:
             seen.append(token)
@@ -94,6 +95,7 @@ class Tokenizer:
             messages=protect(list(messages)),
             add_generation_prompt=add_generation_prompt,
         )
+        _check_text(text)
         if not quoted:  # the template writes the start token itself
             return self.encode(text, add_special_tokens=False)
         ids: list[int] = []
@@ -112,3 +114,12 @@ class Tokenizer:
         return re.compile(
             f"({'|'.join(map(re.escape, sorted(spellings, key=len)[::-1])) or '(?!)'})"
         )
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"The tokenizer takes one string, not a {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"The text is not valid UTF-8 at character {error.start}.") from error

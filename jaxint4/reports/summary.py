@@ -86,7 +86,7 @@ def summary(model: Any, *, context: int | None = None, batch: int = 1) -> Summar
     parameters = sum(weight.size for weight in weights.values())
     if not parameters:
         raise ValueError("There is nothing to summarize: the tree holds no arrays.")
-    layers, slow_paths = [], {}
+    layers, slow_paths = [], dict[str, None]()
     for name, weight in weights.items():
         quantized = isinstance(weight, QuantizedArray)
         if weight.ndim < 2:

@@ -1,0 +1,116 @@
+import json
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import jaxint4 as j4
+from jaxint4.checkpoints import tensors
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def test_quantizing_while_loading_equals_quantizing_afterwards(float_folder, float_model):
+    skip = ["layers/0", "*/down_proj/*"]
+    model = j4.load(float_folder, format=j4.NF4, skip=skip)
+    jax.tree.map(np.testing.assert_array_equal, model, j4.quantize(float_model, j4.NF4, skip=skip))
+
+
+def test_the_head_is_never_widened(float_folder):
+    model = j4.load(float_folder, jnp.float32)
+    assert (model.head.dtype, model.layers[0].q_proj.kernel.dtype) == (jnp.float16, jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop(UP), f"lacks.*{UP}"),
+        (lambda t: t.update({UP: t[UP][:5]}), rf"{UP} has shape \(5, 64\)"),
+        (lambda t: t.update({UP: t[UP].astype(np.int8)}), "type I8"),
+        (lambda t: t.update({UP.replace("weight", "bias"): t[UP][0]}), "up_proj.bias"),
+        (lambda t: t.update({"lm_head.weight": -t["model.embed_tokens.weight"]}), "two differ"),
+        (lambda t: t[UP].put(9, np.nan), "layers/1/up_proj/kernel holds NaN"),
+        (lambda t: t["model.norm.weight"].put(9, np.inf), "norm holds NaN or infinite"),
+    ],
+)
+@pytest.mark.parametrize("fmt", [None, j4.INT4])
+def test_bad_tensors_are_named(make_checkpoint, edit, message, fmt):
+    with pytest.raises(ValueError, match=message):
+        j4.load(make_checkpoint(edit), format=fmt)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": j4.INT4, "skip": "q_porj"}, "q_porj.*layers/0/q_proj/kernel"),
+        ({"format": j4.INT4, "skip": "*"}, "nothing to quantize"),
+        ({"skip": "q_proj"}, "needs a format"),
+        ({"dtype": jnp.int8}, "dtype must be"),
+    ],
+)
+def test_bad_options_are_named(float_folder, options, message):
+    with pytest.raises(ValueError, match=message):
+        j4.load(float_folder, **options)
+
+
+def test_bad_files_are_named(make_checkpoint):
+    folder = make_checkpoint()
+    weights, index = folder / tensors.SINGLE, folder / tensors.INDEX
+    for damaged in (weights.read_bytes()[:-9], (1 << 60).to_bytes(8, "little") + b"{}"):
+        weights.write_bytes(damaged)
+        with pytest.raises(ValueError, match="safetensors is truncated"):
+            j4.load(folder)
+    weights.rename(folder / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="Pickled"):
+        j4.load(folder)
+    for shard, message in {"../a.safetensors": "outside", "b.safetensors": "has no b"}.items():
+        index.write_text(json.dumps({"weight_map": {UP: shard}}))
+        with pytest.raises((ValueError, OSError), match=message):
+            j4.load(folder)
+    with pytest.raises(FileNotFoundError, match="neither a folder nor a hub id"):
+        j4.load(str(folder / "absent"))
+
+
+def test_another_tools_quantization_is_refused(make_checkpoint):
+    with pytest.raises(ValueError, match="hqq"):
+        j4.load(make_checkpoint(quantization_config={"quant_method": "hqq"}))
+
+
+def test_a_config_saved_by_notepad_loads(make_checkpoint, float_model):
+    config = make_checkpoint() / "config.json"
+    config.write_text(config.read_text().replace(",", ",\r\n"), "utf-8-sig")
+    assert j4.load(config.parent).config == float_model.config
+
+
+def test_the_hub_gives_weights_only_after_the_config_passes(make_checkpoint, monkeypatch):
+    folders = {"a/good": make_checkpoint(), "a/bad": make_checkpoint(model_type="gpt2")}
+    weights_for = []
+
+    def download(hub_id, revision, allow_patterns):
+        if tensors.SINGLE in allow_patterns:
+            weights_for.append((hub_id, revision))
+        return folders[hub_id]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    j4.load("a/good"), j4.load_tokenizer("a/good")
+    with pytest.raises(ValueError, match="Unknown architecture"):
+        j4.load("a/bad")
+    assert weights_for == [("a/good", folders["a/good"].name)]
+
+
+def test_dense_export_writes_back_what_was_read(float_folder, float_model, tmp_path):
+    j4.save(float_model, tmp_path, "dense")
+    np.testing.assert_equal(*(load_file(f / tensors.SINGLE) for f in (tmp_path, float_folder)))
+    modes = {path.stat().st_mode for path in tmp_path.iterdir()}
+    assert len(modes) == 1  # the weights are as readable as the rest
+
+
+def test_dense_export_in_shards_holds_the_dequantized_weights(int4_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensors, "SHARD_BYTES", 60_000)
+    j4.save(int4_model, tmp_path, "dense")
+    assert len(list(tmp_path.glob("model-0000?-of-00003.safetensors"))) == 3
+    found, wanted = map(jax.tree.leaves, (j4.load(tmp_path), j4.dequantize(int4_model)))
+    jax.tree.map(np.testing.assert_array_equal, found, wanted)
