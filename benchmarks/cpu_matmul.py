@@ -178,22 +178,19 @@ def start_peers(python: str) -> Callable[..., float]:
 
 
 def gradient(options: argparse.Namespace) -> None:
-    def in_x(multiply: Callable[..., jax.Array], dy: jax.Array, weight: Any) -> jax.Array:
+    def in_x(dy: jax.Array, weight: Any) -> jax.Array:
         x = jnp.zeros((len(dy), weight.shape[0]), dy.dtype)
-        return jax.vjp(lambda x: multiply(x, weight), x)[1](dy)[0]
+        return jax.vjp(lambda x: j4.matmul(x, weight), x)[1](dy)[0]
 
-    def dot(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return jnp.dot(x, weight, preferred_element_type=jnp.float32).astype(x.dtype)
+    def dense_gradient(dy: jax.Array, weight: jax.Array) -> jax.Array:
+        return j4.matmul(dy, weight, transpose=True, implementation="xla")
 
     for dtype in TYPES:
         weight, dy = random(options.shape, dtype), random((512, options.shape[1]), dtype)
         dense, packed = Copies(weight), Copies(j4.quantize(weight, j4.INT4))
-        x = random((512, options.shape[0]), dtype)
         contenders = {
-            "int4 gradient": products(functools.partial(in_x, j4.matmul), dy, packed),
-            "XLA gradient": products(functools.partial(in_x, dot), dy, dense),
-            "XLA forward": products(dot, x, dense),
-            "dense forward": products(functools.partial(j4.matmul, implementation="cpu"), x, dense),
+            "int4": products(in_x, dy, packed),
+            "XLA dense": products(dense_gradient, dy, dense),
         }
         best = race(contenders, options.turns)
         print(f"{dtype:8}", *(f"{name} {t * 1e3:.2f} ms" for name, t in best.items()), sep="  ")
@@ -207,9 +204,13 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=(8, 32, 128, 512))
     # In float32, torch has no vector kernel and bitsandbytes rounds x to bfloat16.
     parser.add_argument("--types", nargs="+", default=["bfloat16"], help="of x, beside the peers")
+    parser.add_argument("--avx2", action="store_true", help="keep our kernel from using AVX-512")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--peers", help="the Python of an environment with peers/requirements.txt")
     options = parser.parse_args()
+    if options.avx2:
+        name, features = processor.host().name, frozenset({"avx2", "fma", "f16c", "bmi2"})
+        processor.host = lambda: processor.Processor(name, features)
     print(f"{len(os.sched_getaffinity(0))} cores, {processor.host().name}, jax {jax.__version__}")
     for name in options.parts or parts:
         print(f"\n{name}")

@@ -220,6 +220,16 @@ def test_sums_are_float32_for_float16_activations():
     np.testing.assert_allclose(np.asarray(result, float), 2560, 0.01)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 4, 16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_wide_dense_head(instruction_set, rows, transposed):
+    rng = np.random.default_rng(rows)
+    matrix = rng.standard_normal((70, 40001), np.float32).astype("bfloat16")
+    x, product = rng.standard_normal((rows, 70), np.float32), Product(transposed, FLOAT32.out_dtype)
+    weights = (matrix.T if transposed else matrix,)
+    assert_right(run(x, weights, product), x, weights, product, matrix.astype(float))
+
+
 def test_another_layout_is_repacked():
     rng = np.random.default_rng(0)
     weight, matrix = random_packed(rng, 100, 70, j4.Format(group_size=32, double_quant="int8"))
@@ -256,7 +266,12 @@ def test_an_unknown_machine_falls_back_and_says_why(monkeypatch, module, name, v
 
 @pytest.mark.parametrize(
     ("rows", "dtype", "implementation"),
-    [(1, "float32", "cpu"), (512, "float32", "xla"), (512, "bfloat16", "cpu")],
+    [
+        (1, "float32", "cpu"),
+        (512, "float32", "xla"),
+        (1, "bfloat16", "cpu"),
+        (512, "float16", "cpu"),
+    ],
 )
 def test_dense_weights_go_to_the_faster_product(rows, dtype, implementation):
     x, weight = (jax.ShapeDtypeStruct((n, 256), np.dtype(dtype)) for n in (rows, 256))

@@ -36,7 +36,6 @@ _LOOPS = {
     "sums": (dense.sums, "reads the dense weight once"),
 }
 _ARITHMETIC = {"floats": "float32", "pairs": "bfloat16", "digits": "integer"}
-_MOST_FLOAT32_ROWS = 32
 _registering = threading.Lock()
 
 
@@ -70,11 +69,12 @@ def multiply(x: Array, weights: tuple[Weight, ...], product: Product) -> Array:
 
 
 def _suits_xla(x: Array, weight: Array, product: Product) -> bool:
-    types = {x.dtype.name, weight.dtype.name}
-    if weight.ndim < 2 or weight.size == 0 or not types <= floats.STORAGE.keys():
+    """XLA's dense product is slow at few rows, and wherever it must widen the weight first."""
+    if weight.size == 0 or not {x.dtype.name, weight.dtype.name} <= floats.STORAGE.keys():
         return True
-    is_narrow = product.columns(weight) < packing.PANEL
-    return x.shape[0] > _MOST_FLOAT32_ROWS and (is_narrow or weight.dtype == np.float32)
+    kernel = plan.pick_kernel(x, weight, product, processor.host())
+    is_native = weight.dtype == np.float32 or kernel.arithmetic == "pairs"
+    return kernel.method == "blocked" and (is_native or product.columns(weight) < packing.PANEL)
 
 
 def _obstacle(x: Array, weight: Weight) -> str | None:

@@ -15,6 +15,7 @@ from jaxint4.ops.cpu.kernel import OCTET, Kernel, Packing
 from jaxint4.ops.cpu.packed import WORD_ROW, Panel
 
 MAX_BLOCK_ROWS = 516  # their totals take 129 KiB of stack
+_DENSE_AHEAD = 32  # rows; at a power-of-two stride, more would evict each other
 _STEP_BYTES = 4 * PANEL  # of the buffer
 
 
@@ -99,11 +100,11 @@ def _read_dense(row: Value, column: Value, strip: Strip, job: Job, kernel: Kerne
     """Eight rows of the stored matrix, a vector of each. Past its edge, zeros."""
     fn, kind = row.fn, floats.STORAGE[str(kernel.weight)] * kernel.lanes
     height, width = (job.columns, job.depth) if kernel.transposed else (job.depth, job.columns)
-    ahead = kernel.span if kernel.transposed else width * kernel.span
+    ahead = fn.const(I64, 4 * _DENSE_AHEAD) if kernel.transposed else width * _DENSE_AHEAD
     rows = fn.allocate(F32 * kernel.lanes, OCTET)
     with fn.loop(OCTET) as i:
         source = strip.leaves[0] + ((row + i) * width + column) * kind.size
-        (source + fn.const(I64, ahead) * kind.size).prefetch()
+        (source + ahead * kind.size).prefetch()
         stored = floats.load_some(source, kind, (row + i < height).choose(width - column, 0))
         (rows + i * (4 * kernel.lanes)).store(floats.widen(stored))
     return [(rows + 4 * kernel.lanes * i).load(F32 * kernel.lanes) for i in range(OCTET)]

@@ -31,7 +31,7 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
 
     if isinstance(stored, str):
         can_pair &= stored == "bfloat16"
-        if product.transposed and rows <= 32:
+        if product.transposed and rows <= 16:
             tile = _even_share(rows, 4 if is_wide else 2)
             return kernel("dots", "floats", tile, 1 if tile <= 2 else 4, 128)
         if not product.transposed and rows <= (8 if is_wide else 4):
