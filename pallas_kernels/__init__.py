@@ -1,0 +1,1 @@
+"""Fused kernels in Pallas. Plain arrays go in and out; nothing here imports jaxint4."""

@@ -1,0 +1,53 @@
+"""No unproven kernel gives a user a result.
+
+On a kind of device that the project's tests have not passed on, each configuration of a kernel
+first runs once beside the XLA path, on random operands.
+"""
+
+import concurrent.futures
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+# `Device.device_kind` of each card that `benchmarks/gpu` has passed on.
+PROVEN_DEVICES: frozenset[str] = frozenset()
+TOLERANCE = 0.02  # of a row's norm: several roundings to bfloat16, and far under one wrong tile
+
+_verdicts: dict[Hashable, str | None] = {}
+
+
+def objection(
+    device: Any, configuration: Hashable, trial: Callable[[], tuple[Any, Any]]
+) -> str | None:
+    """Returns why a kernel must not run on this device, or None if it may.
+
+    Args:
+        device: Where it would run; None when it is only being lowered.
+        configuration: Everything that its machine code depends on.
+        trial: Runs it, and returns its results and the XLA path's.
+    """
+    if device is None or device.device_kind in PROVEN_DEVICES:
+        return None
+    key = device.device_kind, configuration
+    if key not in _verdicts:
+        # The caller is in the middle of a trace, and a new thread is outside all of JAX's contexts.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            _verdicts[key] = pool.submit(_judge, device, trial).result()
+    return _verdicts[key]
+
+
+def _judge(device: Any, trial: Callable[[], tuple[Any, Any]]) -> str | None:
+    subject = f"the fused kernel is untested on {device.device_kind}, and"
+    try:
+        with jax.default_device(device):
+            results, expected = map(jax.tree.leaves, jax.device_get(trial()))
+    except Exception as error:  # compilers refuse with every type of exception
+        return f"{subject} it failed there ({type(error).__name__}: {str(error)[:200]})"
+    for result, wanted in zip(results, expected, strict=True):
+        result, wanted = np.float32(result), np.float32(wanted)
+        distance = np.linalg.norm(result - wanted, axis=-1)
+        if not np.all(distance <= TOLERANCE * np.linalg.norm(wanted, axis=-1)):
+            return f"{subject} its result disagreed with the XLA path's"
+    return None
