@@ -1,0 +1,57 @@
+"""Decodes a model of Llama-3 8B's shape, with random weights, through the generation loop."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxint4 as j4
+from benchmarks.gpu.cases import FORMATS
+from jaxint4.models.config import Attention, BlockConfig, Config
+from jaxint4.models.decoder import build_model
+from jaxint4.models.decoding import decode
+from jaxint4.models.rope import Rope
+from jaxint4.models.sampling import Sampler
+
+BLOCK = BlockConfig(4096, 14336, Attention(32, 8, 128, 128**-0.5, Rope(5e5)))
+LLAMA_8B = Config("llama", vocab=128256, context=8192, blocks=(BLOCK,) * 32)
+PROMPT, STEPS = 128, 256
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def random_weight(seed: int, shape: tuple[int, ...], fmt: j4.Format | None) -> Any:
+    dense = jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) / math.sqrt(shape[0])
+    return j4.quantize(dense, fmt) if fmt else dense
+
+
+def random_model(fmt: j4.Format | None, config: Config = LLAMA_8B) -> j4.Model:
+    seeds = iter(range(1000))
+
+    def weight(path: str, shape: tuple[int, ...]) -> Any:
+        if len(shape) == 1:
+            return jnp.ones(shape, jnp.bfloat16)
+        return random_weight(next(seeds), shape, fmt if path.endswith("kernel") else None)
+
+    return build_model(config, weight, jnp.bfloat16)
+
+
+def prepare(name: str) -> Callable[[], dict[str, float]]:
+    model = random_model(FORMATS.get(name))
+    measure(model)  # compiles
+    return lambda: sorted((measure(model) for _ in range(3)), key=lambda run: run["gb_per_second"])[
+        1
+    ]
+
+
+def measure(model: j4.Model) -> dict[str, float]:
+    """Tokens per second after the first two, and the rate at which that reads the weights."""
+    tokens = decode(model, [list(range(PROMPT))], STEPS + 2, Sampler())
+    next(tokens), next(tokens)
+    start = time.perf_counter()
+    rate = sum(1 for _ in tokens) / (time.perf_counter() - start)
+    read = sum(leaf.nbytes for leaf in jax.tree.leaves((model.layers, model.head)))
+    return {"tokens_per_second": round(rate, 1), "gb_per_second": round(rate * read / 1e9)}
