@@ -139,9 +139,15 @@ def prompt(bench: Bench) -> None:
 
 
 def start(bench: Bench) -> None:
+    # Every contender keeps its bytecode, as on a user's second run, however it was installed.
+    cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bench.options.work / "pyc")}
+
     def until_output(*command: Any) -> float:
-        began, quiet = time.perf_counter(), subprocess.DEVNULL
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=quiet) as process:
+        began, streams = (
+            time.perf_counter(),
+            {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL},
+        )
+        with subprocess.Popen(command, env=os.environ | cached, **streams) as process:
             process.stdout.read(1)
             waited = time.perf_counter() - began
             process.communicate()
