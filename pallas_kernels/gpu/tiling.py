@@ -105,6 +105,7 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tiling]:
         rows, width = (32, TILE // PANEL) if problem.transposed else (whole, 1)
         yield from (Tiling(rows, width, split=split) for split in range(1, 17))
         return
+    most = 240 if target.has_wgmma else 168  # only Hopper's loader gives up its registers
     heights = {whole, min(whole, 64)}
     depths = (2,) if problem.transposed else (1,)
     for rows, width, teams, slices, depth, split in itertools.product(
@@ -113,13 +114,13 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tiling]:
         tiling = Tiling(rows, width, teams, slices, depth, split)
         if tiling.workers > 4 or (problem.transposed and tiling.strips != TILE // PANEL):
             continue
-        if _registers(problem, tiling, target) <= (240 if tiling.workers <= 2 else 96):
+        if _registers(problem, tiling, target) <= (96 if tiling.workers > 2 else most):
             yield tiling
 
 
 def _registers(problem: Problem, tiling: Tiling, target: Target) -> int:
     """About what each computing thread needs."""
-    operands = 0 if target.has_wgmma else tiling.rows
+    operands = 0 if target.has_wgmma else tiling.width * tiling.rows
     return 56 + 4 * problem.bits + tiling.width * tiling.rows // 2 + operands
 
 
