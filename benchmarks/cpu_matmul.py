@@ -29,6 +29,7 @@ from jaxint4.ops.cpu import processor
 from jaxint4.ops.cpu.ir import I32, I64, PTR, VOID, Function, Module, Variable
 
 WORKING_SET = 256 << 20
+STINT_SECONDS = 0.05
 FORMATS = (
     j4.INT4,
     j4.Format(group_size=32),
@@ -44,8 +45,14 @@ Turn = Callable[[], float]  # runs for a moment, and returns the seconds per pro
 
 
 def race(contenders: dict[Any, Turn], turns: int) -> dict[Any, float]:
-    # Twice in a row, since the contender before has pushed this one's code out of the cache.
-    laps = [{name: min(run(), run()) for name, run in contenders.items()} for _ in range(turns)]
+    def best_of(turn: Turn) -> float:
+        # The first milliseconds after another contender are slow, whichever one runs.
+        times, stop = [turn()], time.perf_counter() + STINT_SECONDS
+        while time.perf_counter() < stop:
+            times.append(turn())
+        return min(times)
+
+    laps = [{name: best_of(turn) for name, turn in contenders.items()} for _ in range(turns)]
     return {name: min(lap[name] for lap in laps) for name in contenders}
 
 
@@ -116,7 +123,7 @@ def reads() -> dict[Any, Turn]:
         list(pool.map(loop, addresses, [WORKING_SET] * cores))
         return (time.perf_counter() - start) / (WORKING_SET * cores)
 
-    ways = itertools.product((1, 2), (0, 4096, 8192))
+    ways = (1, 8192), (2, 0), (2, 4096)
     return {("read", way): functools.partial(turn, *way) for way in ways}
 
 

@@ -11,7 +11,7 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import WORD_ROW, Panel
 
-_PREFETCH_BYTES = 10240
+_PREFETCH_BYTES = 12288
 _GROUPS_AHEAD = 16
 _SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
 
