@@ -3,8 +3,10 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from jaxint4.core.adapters import add_lora, combine, partition, with_dropout
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import INT4, NF4, Format
+from jaxint4.core.lora import LoraArray
 from jaxint4.core.slow import SlowPathWarning
 from jaxint4.core.trees import dequantize, quantize
 from jaxint4.ops.matmul import explain, matmul
@@ -54,10 +56,13 @@ __all__ = [
     "Format",
     "Frozen",
     "Int4Dense",
+    "LoraArray",
     "Model",
     "QuantizedArray",
     "SlowPathWarning",
     "Tokenizer",
+    "add_lora",
+    "combine",
     "dequantize",
     "evaluate",
     "explain",
@@ -66,8 +71,10 @@ __all__ = [
     "load",
     "load_tokenizer",
     "matmul",
+    "partition",
     "quantize",
     "save",
     "stream",
     "summary",
+    "with_dropout",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
+from jaxint4.core.lora import LoraArray
 from jaxint4.core.packing import default_layout
 from jaxint4.core.paths import path_name
 
@@ -25,6 +26,13 @@ def describe(node: Any, arrays: list[Any]) -> Any:
     node = _unboxed(node)
     if type(node) in _SCALARS:
         return node
+    if isinstance(node, LoraArray):
+        return {
+            "lora": [describe(part, arrays) for part in (node.base, node.a, node.b)],
+            "scale": node.scale,
+            "dropout": node.dropout,
+            "dtype": node.compute_dtype.name,
+        }
     if isinstance(node, QuantizedArray):
         node = node.with_layout("panels")
         packed = {name: describe(getattr(node, name), arrays) for name in _PACKED}
@@ -65,6 +73,9 @@ def rebuild(node: Any, arrays: list[Any]) -> Any:
                 dtype=jnp.dtype(node["dtype"]),
                 layout="panels",
             ).with_layout(default_layout())
+        case {"lora": parts, "scale": scale, "dropout": dropout, "dtype": dtype}:
+            base, a, b = (rebuild(part, arrays) for part in parts)
+            return LoraArray(base, a, b, scale, dropout, jnp.dtype(dtype))
         case {"key": data, "impl": impl}:
             return jax.random.wrap_key_data(rebuild(data, arrays), impl=impl)
         case {"empty": shape, "dtype": dtype}:

@@ -1,6 +1,7 @@
 """What happens to each weight between a file and a model."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array
 
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
+from jaxint4.core.lora import LoraArray
 from jaxint4.core.nearest import quantize_array
 from jaxint4.core.scales import read_scales
 from jaxint4.models.decoder import TABLES
@@ -16,9 +18,11 @@ from jaxint4.ops.product import Weight
 
 
 def prepare(
-    path: str, weight: Weight | np.ndarray, dtype: np.dtype | None, fmt: Format | None
-) -> Weight:
+    path: str, weight: Weight | LoraArray | np.ndarray, dtype: np.dtype | None, fmt: Format | None
+) -> Any:
     """Puts a weight on the device, in `dtype` and then `fmt` where those are given."""
+    if isinstance(weight, LoraArray):
+        return dataclasses.replace(weight, base=prepare(path, weight.base, dtype, fmt))
     if isinstance(weight, QuantizedArray):
         if fmt not in (None, weight.format):
             raise ValueError(
@@ -44,7 +48,9 @@ def check_finite(path: str, weight: Weight) -> None:
 
 
 @jax.jit
-def _is_finite(weight: Weight) -> Array:
+def _is_finite(weight: Weight | LoraArray) -> Array:
+    if isinstance(weight, LoraArray):
+        return _is_finite(weight.base) & _is_finite(weight.a) & _is_finite(weight.b)
     if isinstance(weight, QuantizedArray):
         weight = read_scales(weight.scales, weight.meta_scales)
     return jnp.isfinite(weight).all()

@@ -12,13 +12,14 @@ from jax.typing import DTypeLike
 
 from jaxint4.core.array import is_quantized
 from jaxint4.core.format import INT4, Format
+from jaxint4.core.lora import is_lora
 from jaxint4.core.nearest import quantize_array
 from jaxint4.core.paths import Patterns, as_patterns, list_names, path_name, select
 
 Axes = int | Sequence[int]
 
 # Leaves that are [vocabulary, features], in Flax and in our own models.
-_TABLES = ("embedding", "embed_tokens", "lm_head")
+TABLES = ("embedding", "embed_tokens", "lm_head")
 
 
 def quantize(
@@ -49,6 +50,8 @@ def quantize(
         QuantizedArray(float32[64, 8], int4 asymmetric, group 64)
     """
     leaves = named_leaves(tree)
+    if any(is_lora(leaf.value) for leaf in leaves):
+        raise ValueError("The tree has adapters. Quantize before add_lora, or use merge_lora.")
     if [leaf.names for leaf in leaves] == [[""]] and hasattr(leaves[0].value, "dtype"):
         if is_quantized(leaves[0].value):
             raise TypeError("The weight is quantized already. Dequantize it to change its format.")
@@ -57,7 +60,7 @@ def quantize(
         return quantize_array(leaves[0].value, fmt, axes=axes)
 
     chosen = _choose(leaves, skip, include)
-    in_axes = _contracted_axes(chosen, axes)
+    in_axes = contracted_axes(chosen, axes)
 
     def convert(name: str, value: Any) -> Any:
         if name not in in_axes:
@@ -70,11 +73,15 @@ def quantize(
 def dequantize(tree: Any, dtype: DTypeLike | None = None) -> Any:
     """Makes every quantized weight dense again, in its original type unless another is given.
 
+    An adapted weight becomes the sum of its base and its update.
+
     Example:
         >>> dequantize(quantize(jnp.array([0.0, 15.0, 4.2]))).tolist()
         [0.0, 15.0, 4.0]
     """
-    return map_weights(lambda _, w: w.dequantize(dtype) if is_quantized(w) else w, tree)
+    return map_weights(
+        lambda _, w: w.dequantize(dtype) if is_quantized(w) or is_lora(w) else w, tree
+    )
 
 
 @dataclasses.dataclass
@@ -86,7 +93,7 @@ class Leaf:
 
 
 def named_leaves(tree: Any) -> list[Leaf]:
-    """Lists a tree's leaves, each quantized weight as one."""
+    """Lists a tree's leaves, each quantized or adapted weight as one."""
     leaves: dict[object, Leaf] = {}
     for position, (path, node) in enumerate(jax.tree.leaves_with_path(tree, _is_weight)):
         boxes = _boxes_of(node)
@@ -110,7 +117,7 @@ def map_weights(fn: Callable[[str, Any], Any], tree: Any) -> Any:
 
 
 def _choose(leaves: list[Leaf], skip: Patterns, include: Patterns) -> list[Leaf]:
-    arrays = {name: leaf.value for leaf in leaves for name in leaf.names if _is_float(leaf.value)}
+    arrays = {name: leaf.value for leaf in leaves for name in leaf.names if is_float(leaf.value)}
     wanted = {name for name in arrays if _last(name) == "kernel"}
     for pattern in as_patterns(include, "include"):
         matrices = [n for n, a in arrays.items() if a.ndim > 1 or _last(n) == _last(pattern)]
@@ -134,9 +141,11 @@ def _choose(leaves: list[Leaf], skip: Patterns, include: Patterns) -> list[Leaf]
     )
 
 
-def _contracted_axes(
+def contracted_axes(
     chosen: list[Leaf], axes: Axes | Mapping[str, Axes] | None
 ) -> dict[str, Axes | None]:
+    if not chosen:
+        return {}
     names = [name for leaf in chosen for name in leaf.names]
     given: dict[str, Axes | None] = {}
     for pattern, value in (axes if isinstance(axes, Mapping) else {"*": axes}).items():
@@ -151,7 +160,7 @@ def _contracted_axes(
                 f"{name} has shape {shape}, so it may be a stack or an attention projection. Say "
                 f"which axes are its inputs, as in axes={{{name!r}: -2}} for a stack, or skip it."
             )
-        return -1 if _last(name) in _TABLES else None
+        return -1 if _last(name) in TABLES else None
 
     return {leaf.names[0]: of(leaf) for leaf in chosen}
 
@@ -160,13 +169,13 @@ def _last(name: str) -> str:
     return name.rpartition("/")[2]
 
 
-def _is_float(value: Any) -> bool:
+def is_float(value: Any) -> bool:
     is_array = isinstance(value, jax.Array | np.ndarray)
     return is_quantized(value) or (is_array and jnp.issubdtype(value.dtype, jnp.floating))
 
 
 def _is_weight(node: Any) -> bool:
-    return is_quantized(node) or bool(_boxes_of(node))
+    return is_quantized(node) or is_lora(node) or bool(_boxes_of(node))
 
 
 def _boxes_of(node: Any) -> Any:

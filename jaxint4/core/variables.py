@@ -1,14 +1,17 @@
 """How Flax holds a quantized weight. Importing this module imports Flax."""
 
+import dataclasses
 from typing import Any
 
 from flax import nnx
 from flax.core import meta
 
 from jaxint4.core.array import QuantizedArray
+from jaxint4.core.lora import LoraArray
 
 # linen unboxes a parameter before it checks its shape: see `QuantizedArray.unbox`.
 meta.AxisMetadata.register(QuantizedArray)
+meta.AxisMetadata.register(LoraArray)
 
 
 class Frozen(nnx.Variable):
@@ -17,19 +20,26 @@ class Frozen(nnx.Variable):
 
 def is_box(value: object) -> bool:
     """Whether this is one of Flax's wrappers around a weight."""
+    if isinstance(value, LoraArray):
+        return isinstance(value.base, nnx.Variable)
     boxes = (nnx.Variable, meta.AxisMetadata)
     return isinstance(value, boxes) and not isinstance(value, QuantizedArray)
 
 
 def unbox(box: Any) -> Any:
     """Returns what a box holds, without the hooks that run when a layer reads it."""
-    return box.get_raw_value() if isinstance(box, nnx.Variable) else box.value
+    return box.get_raw_value() if isinstance(box, nnx.Variable | LoraArray) else box.value
 
 
 def rebox(box: Any, value: Any) -> Any:
     """Returns a new box like this one, frozen exactly when the value is quantized."""
+    if isinstance(box, LoraArray):
+        return rebox(box.base, value)
     if not isinstance(box, nnx.Variable):
         return box.replace_boxed(value)
+    if isinstance(value, LoraArray):  # variables inside, so that NNX's filters find the factors
+        factors: dict[str, Any] = {"a": nnx.LoRAParam(value.a), "b": nnx.LoRAParam(value.b)}
+        return dataclasses.replace(value, base=rebox(box, value.base), **factors)
     kind, metadata = type(box), dict(box.get_metadata())
     if isinstance(value, QuantizedArray) and kind is not Frozen:
         # The weight's axis names do not describe the packed arrays, so they wait for its return.

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
+from jaxint4.core.lora import LoraArray
 from jaxint4.core.nearest import quantize_array
 from jaxint4.core.packing import default_platform
 from jaxint4.models.attention import LayerCache, empty_cache
@@ -110,6 +111,18 @@ class Model:
     def logits(self, hidden: Array) -> Array:
         return matmul(hidden, self.head, transpose=True, out_dtype=jnp.float32)
 
+    def untied(self) -> "Model":
+        """Returns the same model with a head of its own, which can then change alone."""
+        if self.lm_head is not None:
+            return self
+        settings = self.files.json("config.json") | {"tie_word_embeddings": False}
+        return dataclasses.replace(
+            self,
+            lm_head=self.embed_tokens,
+            config=dataclasses.replace(self.config, tied=False),
+            files=self.files.with_json("config.json", settings),
+        )
+
     def with_quantized_tables(self, fmt: Format) -> "Model":
         """Returns the model with its embedding and output head quantized too."""
         tables: dict[str, Any] = {
@@ -185,6 +198,6 @@ def default_dtype(weights: np.dtype) -> np.dtype:
 
 @functools.partial(jax.jit, static_argnames=("scale", "dtype"))
 def _look_up(table: Weight, tokens: Array, scale: float, dtype: np.dtype) -> Array:
-    rows = table.take(tokens) if isinstance(table, QuantizedArray) else table[tokens]
+    rows = table.take(tokens) if isinstance(table, QuantizedArray | LoraArray) else table[tokens]
     known = (tokens >= 0) & (tokens < table.shape[0])
     return jnp.where(known[..., None], rows.astype(dtype) * scale, jnp.nan)

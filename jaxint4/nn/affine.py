@@ -8,12 +8,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core.array import QuantizedArray
+from jaxint4.core.lora import LoraArray, is_lora
 from jaxint4.ops.matmul import matmul
 
 
 def affine(
     inputs: Array,
-    kernel: QuantizedArray,
+    kernel: QuantizedArray | LoraArray,
     bias: Array | None,
     promote: Callable[[tuple[Any, ...]], Sequence[Any]],
     out_dtype: DTypeLike | None = None,
@@ -26,7 +27,8 @@ def affine(
         )
     # Promotion reads only the kernel's type.
     inputs, _, bias = promote((inputs, jnp.zeros((0, 0), kernel.dtype), bias))
-    outputs = matmul(inputs, lax.stop_gradient(kernel), out_dtype=out_dtype)
+    kernel = kernel if is_lora(kernel) else lax.stop_gradient(kernel)
+    outputs = matmul(inputs, kernel, out_dtype=out_dtype)
     return outputs if bias is None else outputs + jnp.expand_dims(bias, range(outputs.ndim - 1))
 
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxint4.core.array import is_quantized
 from jaxint4.core.format import INT4, Format
+from jaxint4.core.lora import base_of
 from jaxint4.core.nearest import quantize_array
 from jaxint4.core.variables import Frozen, rebox
 from jaxint4.nn.affine import affine, refuse_dot_general
@@ -56,12 +57,12 @@ class Int4Dense(nnx.Linear):
     @property
     def format(self) -> Format | None:
         """The kernel's format; None once it is dequantized."""
-        kernel = self.kernel.get_raw_value()
+        kernel = base_of(self.kernel.get_raw_value())
         return kernel.format if is_quantized(kernel) else None
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        kernel = self.kernel.get_raw_value()
-        if not is_quantized(kernel):
+        kernel: Any = self.kernel.get_raw_value()
+        if not is_quantized(base_of(kernel)):
             if isinstance(self.kernel, Frozen):
                 raise TypeError(
                     "Int4Dense was updated with a float kernel. "
@@ -75,7 +76,7 @@ class Int4Dense(nnx.Linear):
 
     def _freeze(self, fmt: Format | None) -> None:
         refuse_dot_general(self.dot_general)
-        kernel = self.kernel.get_raw_value()
+        kernel = base_of(self.kernel.get_raw_value())
         if not is_quantized(kernel):
             kernel = quantize_array(self.kernel[...], fmt or INT4, name="The kernel")
             self.kernel = rebox(self.kernel, kernel)

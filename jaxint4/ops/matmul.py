@@ -8,19 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core.array import QuantizedArray, over_stack
+from jaxint4.core.lora import LoraArray, base_of, is_lora
 from jaxint4.core.packing import default_platform
 from jaxint4.ops import dispatch, primitive
+from jaxint4.ops.adapted import add_updates
 from jaxint4.ops.product import Choice, Product, Weight
 
 
 @functools.partial(jax.jit, static_argnames=("implementation", "transpose", "out_dtype"))
 def matmul(
     x: Array,
-    weight: Weight,
+    weight: Weight | LoraArray,
     *,
     implementation: str | None = None,
     transpose: bool = False,
@@ -30,7 +32,7 @@ def matmul(
 
     Args:
         x: [..., in], in float32, bfloat16 or float16.
-        weight: [in, out], quantized or not. A stack broadcasts as in `jnp.matmul`.
+        weight: [in, out], dense, quantized or adapted. A stack broadcasts as in `jnp.matmul`.
         implementation: "xla", "cpu" or "gpu": that kernel, or an error. By default, the best.
         transpose: Multiply by the weight's transpose, as a tied output head does.
         out_dtype: The type of the result; by default, that of x.
@@ -46,6 +48,9 @@ def matmul(
             f"implementation must be one of {dispatch.IMPLEMENTATIONS}, got {implementation!r}."
         )
     weight = _value_of(weight)
+    if is_lora(weight):
+        options = {"implementation": implementation, "transpose": transpose, "out_dtype": out_dtype}
+        return add_updates(x, [matmul(x, _frozen(weight), **options)], [weight], transpose)[0]
     product = _product(x, weight, transpose, out_dtype)
     stack = weight.shape[:-2]
 
@@ -71,6 +76,8 @@ def matmul(
 def matmuls(x: Array, weights: Sequence[Weight]) -> list[Array]:
     """Returns `x @ weight` for each weight, from one kernel launch where they share a format."""
     weights = [_value_of(weight) for weight in weights]
+    if any(map(is_lora, weights)):
+        return add_updates(x, matmuls(x, list(map(_frozen, weights))), weights)
     products = {_product(x, weight, False, None) for weight in weights}
     kinds = {
         (w.format, w.layout, w.scales.dtype)
@@ -89,7 +96,7 @@ def explain(x: Array, weight: Weight, *, transpose: bool = False) -> Choice:
 
     Only shapes and types are read, so x may be a `jax.ShapeDtypeStruct`.
     """
-    weight = _value_of(weight)
+    weight = base_of(_value_of(weight))
     product = _product(x, weight, transpose, None)
     stack_ndim = max(weight.ndim - 2, 0)
     # Each matrix of a stack meets its own slice of x.
@@ -112,7 +119,11 @@ def _multiply(
     return result.reshape(*x.shape[:-1], result.shape[1])
 
 
-def _value_of(weight: Any) -> Weight:
+def _frozen(weight: Any) -> Weight:
+    return lax.stop_gradient(weight.base) if is_lora(weight) else weight
+
+
+def _value_of(weight: Any) -> Any:
     """Takes a weight out of its NNX variable, if it is in one."""
     return weight.get_value() if hasattr(weight, "get_value") else weight
 

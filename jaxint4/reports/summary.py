@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxint4.core.array import QuantizedArray
+from jaxint4.core.lora import base_of, is_lora
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.decoder import TABLES, Model
 from jaxint4.models.decoding import slots_for
@@ -88,13 +89,17 @@ def summary(model: Any, *, context: int | None = None, batch: int = 1) -> Summar
         raise ValueError("There is nothing to summarize: the tree holds no arrays.")
     layers, slow_paths = [], dict[str, None]()
     for name, weight in weights.items():
-        quantized = isinstance(weight, QuantizedArray)
+        base = base_of(weight)
+        quantized = isinstance(base, QuantizedArray)
         if weight.ndim < 2:
             continue
         kernel, reason = _kernel(model, name, weight)
         slow_paths[reason] = None
-        fmt = str(weight.format if quantized else weight.dtype)
-        bits = weight.bits_per_weight if quantized else 8.0 * weight.dtype.itemsize
+        fmt = str(base.format if quantized else base.dtype)
+        bits = base.bits_per_weight if quantized else 8.0 * base.dtype.itemsize
+        if is_lora(weight):
+            fmt += f" + rank {weight.rank}"
+            bits += 8 * (weight.nbytes - base.nbytes) / weight.size
         layers.append(Layer(name, tuple(weight.shape), fmt, bits, weight.nbytes, kernel))
     nbytes = sum(weight.nbytes for weight in weights.values())
     cache = None if context is None else _cache_bytes(model, context, batch)
@@ -108,6 +113,7 @@ def _kernel(model: Any, name: str, weight: Any) -> tuple[str, str]:
     is_table = is_model and name in TABLES
     if is_table and weight is not model.head:
         return "lookup", ""
+    weight = base_of(weight)
     if not is_model and not (isinstance(weight, QuantizedArray) and len(weight.weight_shape) == 2):
         return "-", ""  # the tree's own code decides
     width = weight.shape[-1 if is_table else -2]
