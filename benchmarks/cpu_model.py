@@ -4,7 +4,8 @@
         [--models 135M 360M 1.7B] [--peers PEERS/bin/python] [--llama-cpp CHECKOUT]
 
 CHECKOUT is llama.cpp's source, with llama-bench and llama-quantize built natively in build/bin.
-Its converter runs in the peers' environment. `taskset` sets the cores for every contender.
+Its converter runs in the peers' environment, which then needs sentencepiece too.
+`taskset` sets the cores for every contender.
 Contenders take turns, and each one's best turn counts.
 """
 

@@ -1,7 +1,6 @@
 """The native layout: a manifest, and the arrays in an Orbax checkpoint."""
 
 import dataclasses
-import importlib.metadata
 import json
 import zlib
 from pathlib import Path
@@ -18,6 +17,7 @@ from jaxint4.models.files import parse_json
 MANIFEST = "jaxint4.json"
 ARRAYS = "jaxint4.orbax"
 VERSION = 1
+LIBRARY_VERSION = "0.1.0"  # as in pyproject.toml; a checkout that is not installed has no metadata
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ def write(tree: Any, folder: Path) -> None:
         orbax.save(folder / ARRAYS, arrays)
     # Orbax writes the absolute path here, and people publish checkpoints.
     (folder / ARRAYS / "commit_success.txt").write_text("Complete.\n")
-    versions = {"version": VERSION, "library_version": importlib.metadata.version("jaxint4")}
+    versions = {"version": VERSION, "library_version": LIBRARY_VERSION}
     (folder / MANIFEST).write_text(json.dumps({"layout": "jaxint4"} | versions | vars(manifest)))
 
 
