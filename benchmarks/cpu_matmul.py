@@ -216,8 +216,8 @@ def main() -> None:
     parser.add_argument("--peers", help="the Python of an environment with peers/requirements.txt")
     options = parser.parse_args()
     if options.avx2:
-        name, features = processor.host().name, frozenset({"avx2", "fma", "f16c", "bmi2"})
-        processor.host = lambda: processor.Processor(name, features)
+        narrow = processor.Processor(processor.host().name, frozenset({"avx2", "fma", "f16c"}))
+        processor.host = lambda: narrow
     print(f"{len(os.sched_getaffinity(0))} cores, {processor.host().name}, jax {jax.__version__}")
     for name in options.parts or parts:
         print(f"\n{name}")

@@ -39,7 +39,7 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
     elif product.transposed:
         if rows <= 4:
             return kernel("across", "floats", _even_share(rows, 2 if is_wide else 1), 1, 128)
-    elif rows <= (96 if is_wide else 8):
+    elif rows <= (128 if is_wide else 8):
         span = _round_up(_even_share(stored.group or 64, _LONGEST_SPAN), OCTET)
         span = min(span, stored.group or span)
         can_pair_codes = can_pair and stored.bits == 4
