@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeGuard, get_args
+from typing import Any, NamedTuple, TypeGuard, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,13 @@ from jaxint4.core.scales import read_scales
 from jaxint4.core.slow import warn_once
 
 _STATIC = {"static": True}
+
+
+class Split(NamedTuple):
+    """The mesh axes that a matrix's inputs and outputs are shared out over; see `core.sharding`."""
+
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
 
 
 @jax.tree_util.register_dataclass
@@ -41,6 +48,7 @@ class QuantizedArray:
         in_axes: The axes of `weight_shape` that a product contracts, and groups lie along.
         dtype: The type that `dequantize` returns.
         layout: The order of the codes in `words`.
+        split: How the leaves lie on a mesh. It steers products, and never changes their result.
     """
 
     words: Array
@@ -52,6 +60,7 @@ class QuantizedArray:
     in_axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     dtype: np.dtype = dataclasses.field(metadata=_STATIC)
     layout: Layout = dataclasses.field(metadata=_STATIC)
+    split: Split = dataclasses.field(default=Split(), metadata=_STATIC)
 
     def __repr__(self) -> str:
         shape = self.shape if hasattr(self.scales, "shape") else self.weight_shape
@@ -119,7 +128,8 @@ class QuantizedArray:
             return jnp.zeros((*channels.shape, self.inputs), self.dtype)
         flat = channels.reshape(-1).astype(jnp.int32)
         valid = (flat >= -self.outputs) & (flat < self.outputs)
-        panels, lanes = jnp.divmod(flat % self.outputs, PANEL)
+        width = packing.panel_width(self.layout)
+        panels, lanes = jnp.divmod(flat % self.outputs, width)
 
         def lane_of(leaf: Array, axis: int = 2) -> Array:
             # Each channel poses as a panel of copies of itself; XLA computes just the one we keep.
@@ -132,8 +142,13 @@ class QuantizedArray:
             scales=lane_of(self.scales),
             zeros=None if self.zeros is None else lane_of(self.zeros),
             meta_scales=None if self.meta_scales is None else self.meta_scales[panels],
+            weight_shape=(self.inputs, len(flat) * width),
+            in_axes=(0,),
         )
-        rows = jnp.where(valid[:, None], chosen.decode()[:, :, 0], jnp.nan)
+        rows = chosen.decode()[:, :, 0]
+        if width > PANEL:  # each half has its own meta-scales
+            rows = jnp.where(lanes[:, None] < PANEL, rows[::2], rows[1::2])
+        rows = jnp.where(valid[:, None], rows, jnp.nan)
         return _narrow(rows, self.dtype).reshape(*channels.shape, self.inputs)
 
     def check_leaves(self) -> None:
@@ -145,13 +160,21 @@ class QuantizedArray:
                 "over a tree, stop at quantized weights with is_leaf, and leave them as they are."
             )
 
+    def panels(self) -> tuple[Array, Array, Array | None, Array | None]:
+        """Returns one matrix's words, scales, zeros and meta-scales, in panels of 64 channels."""
+        leaves = self.words, self.scales, self.zeros, self.meta_scales
+        if self.layout != "lanes":
+            return leaves
+        return jax.tree.map(lambda a: packing.unpair_panels(a)[: -(-self.outputs // PANEL)], leaves)
+
     def unpack(self) -> tuple[Array, Array, Array | None]:
         """Returns one matrix's codes [P, inputs, 64], scales and zero points [P, groups, 64]."""
         self.check_leaves()
         bits, groups = self.format.bits, self.format.group_count(self.inputs)
-        codes = packing.unpack_codes(self.words, bits, self.layout)[:, : self.inputs]
-        zeros = None if self.zeros is None else packing.unpack_zeros(self.zeros, bits)[:, :groups]
-        return codes, read_scales(self.scales, self.meta_scales)[:, :groups], zeros
+        words, scales, zeros, meta = self.panels()
+        codes = packing.unpack_codes(words, bits, self.layout)[:, : self.inputs]
+        zeros = None if zeros is None else packing.unpack_zeros(zeros, bits)[:, :groups]
+        return codes, read_scales(scales, meta)[:, :groups], zeros
 
     def decode(self) -> Array:
         """Returns one matrix's values as float32[P, inputs, 64]."""
@@ -210,13 +233,15 @@ def pack(
     fmt, layout = static["format"], static["layout"]
     groups = packing.padded_groups(codes.shape[1], fmt, layout)
     rows = -(-groups // packing.GROUPS_PER_ROW)
-    return QuantizedArray(
+    packed: Any = (
         packing.pack_codes(codes, fmt.bits, layout),
         packing.pad_axis(scales, 1, groups),
         None if zeros is None else packing.pack_zeros(packing.pad_axis(zeros, 1, groups), fmt.bits),
         None if meta_scales is None else packing.pad_axis(meta_scales, 1, rows),
-        **static,
     )
+    if layout == "lanes":
+        packed = jax.tree.map(packing.pair_panels, packed)
+    return QuantizedArray(*packed, **static)
 
 
 def is_quantized(value: object) -> TypeGuard[QuantizedArray]:
@@ -253,14 +278,13 @@ def _narrow(values: Array, dtype: DTypeLike) -> Array:
 @functools.partial(jax.jit, static_argnames="layout")
 def _repack(weight: QuantizedArray, layout: Layout) -> QuantizedArray:
     groups = weight.format.group_count(weight.inputs)
-    static = {
-        name: getattr(weight, name) for name in ("format", "weight_shape", "in_axes", "dtype")
-    }
+    names = "format", "weight_shape", "in_axes", "dtype", "split"
+    static = {name: getattr(weight, name) for name in names}
 
     def one_matrix(one: QuantizedArray) -> QuantizedArray:
         codes, _, zeros = one.unpack()
-        meta = one.meta_scales
+        _, scales, _, meta = one.panels()
         meta = None if meta is None else meta[:, : -(-groups // packing.GROUPS_PER_ROW)]
-        return pack(codes, one.scales[:, :groups], zeros, meta, **static, layout=layout)
+        return pack(codes, scales[:, :groups], zeros, meta, **static, layout=layout)
 
     return over_stack(one_matrix, len(weight.stack_shape))(weight)

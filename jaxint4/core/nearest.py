@@ -20,7 +20,6 @@ from jaxint4.core.array import (
     to_groups,
 )
 from jaxint4.core.format import Format
-from jaxint4.core.packing import PANEL
 from jaxint4.core.scales import read_scales, store_scales
 
 # Below this, a weight's steps are subnormal, which XLA flushes to zero.
@@ -114,16 +113,16 @@ def _round(
         order = matrix_order(len(shape), in_axes)
         weight = weight.transpose(*range(stack_ndim), *(stack_ndim + axis for axis in order))
     matrices = weight.reshape(math.prod(stack), *(shape if is_table else (inputs, -1)))
-    channel_axis = 1 if is_table else 2
-    matrices = packing.pad_axis(matrices, channel_axis, PANEL)
-    panels = matrices.shape[channel_axis] // PANEL
-    most = max(1, _BLOCK // (inputs * PANEL))
+    channel_axis, width = 1 if is_table else 2, packing.panel_width(layout)
+    matrices = packing.pad_axis(matrices, channel_axis, width)
+    panels = matrices.shape[channel_axis] // width
+    most = max(1, _BLOCK // (inputs * width))
     step = max(count for count in range(1, most + 1) if panels % count == 0)
 
     def one_block(index: Array) -> tuple[QuantizedArray, Array]:
         matrix, start = jnp.divmod(index, panels // step)
         block = lax.dynamic_index_in_dim(matrices, matrix)
-        block = lax.dynamic_slice_in_dim(block, start * step * PANEL, step * PANEL, channel_axis)[0]
+        block = lax.dynamic_slice_in_dim(block, start * step * width, step * width, channel_axis)[0]
         if is_table:
             # A transposition on its own runs four times as fast as one fused with its neighbours.
             block = lax.optimization_barrier(packing.to_panels(lax.optimization_barrier(block).T))
@@ -132,7 +131,7 @@ def _round(
         return _round_panels(block, fmt, static)
 
     blocks = lax.map(one_block, jnp.arange(math.prod(stack) * panels // step))
-    return jax.tree.map(lambda leaf: leaf.reshape(*stack, panels, *leaf.shape[2:]), blocks)
+    return jax.tree.map(lambda leaf: leaf.reshape(*stack, -1, *leaf.shape[2:]), blocks)
 
 
 def _round_panels(

@@ -5,13 +5,16 @@ With P panels, K padded inputs, G padded groups and b bits in a code:
 
     scales  [P, G, 64]
     zeros   uint(4b)[P, ceil(G/4), 64]   field j of row i is group 4i + j
-    words   in one of two layouts:
+    words   in one of three layouts:
 
     "panels"  uint32[P, K*b/32, 64], for the CPU kernel and for files. A word holds 32/b
               consecutive inputs, the even ones in its low half and the odd ones in its high half,
               so that one shift lines up a pair for a 16-bit dot product.
     "tiles"   uint16[P, K/256, b/4, 64, 64], for the GPU kernel. Nibble p of word [.., t, h, n, j]
               is nibble h of the code for input 256t + 64p + j and channel n.
+    "lanes"   uint32[P, K*b/32, 64], for the TPU kernel. In each slab of 128 inputs, field j of half
+              h of row i is input 8bj + 2i + h. A TPU pads a last axis to 128, so in this layout
+              every array then has its panels side by side in pairs: see `pair_panels`.
 """
 
 from typing import Literal
@@ -23,9 +26,10 @@ from jax import Array
 
 from jaxint4.core.format import Format
 
-Layout = Literal["panels", "tiles"]
+Layout = Literal["panels", "tiles", "lanes"]
 PANEL = 64
 TILE_DEPTH = 256
+SLAB_DEPTH = 128
 GROUPS_PER_ROW = 4  # of `zeros`, and of a block of double-quantized scales
 
 
@@ -36,11 +40,17 @@ def default_platform() -> str:
 
 
 def default_layout() -> Layout:
-    return "tiles" if default_platform() in ("gpu", "cuda") else "panels"
+    platform = default_platform()
+    return "tiles" if platform in ("gpu", "cuda") else "lanes" if platform == "tpu" else "panels"
+
+
+def panel_width(layout: Layout) -> int:
+    """Output channels at one index of the arrays' first axis."""
+    return 2 * PANEL if layout == "lanes" else PANEL
 
 
 def padded_inputs(inputs: int, layout: Layout) -> int:
-    return inputs + -inputs % (TILE_DEPTH if layout == "tiles" else 8)
+    return inputs + -inputs % {"panels": 8, "tiles": TILE_DEPTH, "lanes": SLAB_DEPTH}[layout]
 
 
 def padded_groups(inputs: int, fmt: Format, layout: Layout) -> int:
@@ -67,10 +77,24 @@ def from_panels(panels: Array) -> Array:
     return panels.swapaxes(0, 1).reshape(panels.shape[1], -1)
 
 
+def pair_panels(array: Array) -> Array:
+    """[P, rows, 64] -> [ceil(P/2), rows, 128], and meta-scales [P, rows] -> [ceil(P/2), 2 rows]."""
+    pairs = pad_axis(array, 0, 2).reshape(-1, 2, *array.shape[1:]).swapaxes(1, 2)
+    return pairs.reshape(*pairs.shape[: array.ndim - 1], -1)
+
+
+def unpair_panels(array: Array) -> Array:
+    """The inverse of `pair_panels`, but for a last panel of padding."""
+    pairs = array.reshape(len(array), -1, 2, *[PANEL] * (array.ndim - 2)).swapaxes(1, 2)
+    return pairs.reshape(-1, *pairs.shape[2:])
+
+
 def pack_codes(codes: Array, bits: int, layout: Layout) -> Array:
     """uint8[P, inputs, 64] -> words."""
     codes = pad_axis(codes, 1, padded_inputs(codes.shape[1], layout))
-    if layout == "panels":
+    if layout == "lanes":
+        codes = codes.reshape(len(codes), -1, 16 // bits, 4 * bits, 2, PANEL).swapaxes(2, 3)
+    if layout != "tiles":
         return _join(codes.reshape(len(codes), -1, 32 // bits, PANEL), _paired(bits), 2, np.uint32)
     planes = codes.reshape(len(codes), -1, 4, 64, PANEL).swapaxes(3, 4)
     return _join(_split(planes, range(0, bits, 4), 2, 4), range(0, 16, 4), 3, np.uint16)
@@ -78,11 +102,13 @@ def pack_codes(codes: Array, bits: int, layout: Layout) -> Array:
 
 def unpack_codes(words: Array, bits: int, layout: Layout) -> Array:
     """words -> uint8[P, padded inputs, 64]."""
-    if layout == "panels":
-        codes = _split(words, _paired(bits), 2, bits)
-    else:
+    if layout == "tiles":
         nibbles = _split(words, range(0, 16, 4), 3, 4)
         codes = _join(nibbles, range(0, bits, 4), 2, np.uint8).swapaxes(3, 4)
+    else:
+        codes = _split(words, _paired(bits), 2, bits)
+    if layout == "lanes":
+        codes = codes.reshape(len(words), -1, 4 * bits, 16 // bits, 2, PANEL).swapaxes(2, 3)
     return codes.reshape(len(words), -1, PANEL)
 
 

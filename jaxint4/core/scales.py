@@ -10,11 +10,12 @@ stride 16, which leaves 3 bits of mantissa and 32 octaves (unsigned E5M3), and a
 a block that spans more. A block is 4 groups of one 64-channel panel.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxint4.core.format import Format
-from jaxint4.core.packing import GROUPS_PER_ROW, PANEL, pad_axis
+from jaxint4.core.packing import GROUPS_PER_ROW, PANEL, pad_axis, pair_panels, unpair_panels
 
 # bfloat16 bit patterns. The smallest is a normal number, since XLA flushes the others to zero.
 _SMALLEST, _LARGEST, _NAN = 0x0080, 0x7F70, 0x7FC0
@@ -24,8 +25,10 @@ def store_scales(scales: Array, fmt: Format) -> tuple[Array, Array | None]:
     """Rounds float32[P, G, 64] to the stored scales and, if double-quantized, their meta-scales.
 
     Finite scales come out positive, so they can be divided by. The others come out NaN.
-    A scale of 0 marks an empty group.
+    A scale of 0 marks an empty group. Paired panels stay paired.
     """
+    if fmt.double_quant and scales.shape[-1] == 2 * PANEL:
+        return jax.tree.map(pair_panels, store_scales(unpair_panels(scales), fmt))
     bits = lax.bitcast_convert_type(scales.astype(jnp.bfloat16), jnp.uint16).astype(jnp.int32)
     bits = jnp.where(jnp.isfinite(scales), jnp.clip(bits & 0x7FFF, _SMALLEST, _LARGEST), _NAN)
     if not fmt.double_quant:
@@ -48,9 +51,11 @@ def store_scales(scales: Array, fmt: Format) -> tuple[Array, Array | None]:
 
 
 def read_scales(scales: Array, meta: Array | None) -> Array:
-    """Returns the floats [P, G, 64] that stored scales stand for."""
+    """Returns the floats [P, G, 64] that stored scales stand for; paired panels stay paired."""
     if meta is None:
         return scales
+    if scales.shape[-1] == 2 * PANEL:
+        return pair_panels(read_scales(unpair_panels(scales), unpair_panels(meta)))
     words = lax.bitcast_convert_type(meta, jnp.int32)
     words = jnp.repeat(words, GROUPS_PER_ROW, axis=1)[:, : scales.shape[1], None]
     return _bfloat16((words >> 16) - scales.astype(jnp.int32) * (words & 0xFFFF))

@@ -14,7 +14,7 @@ from jaxint4.core.slow import warn_once
 from jaxint4.ops import xla
 from jaxint4.ops.product import Choice, Product, Weight
 
-KERNELS = ("cpu", "gpu")
+KERNELS = ("cpu", "gpu", "tpu")
 IMPLEMENTATIONS = ("xla", *KERNELS)
 
 

@@ -33,7 +33,7 @@ def matmul(
     Args:
         x: [..., in], in float32, bfloat16 or float16.
         weight: [in, out], dense, quantized or adapted. A stack broadcasts as in `jnp.matmul`.
-        implementation: "xla", "cpu" or "gpu": that kernel, or an error. By default, the best.
+        implementation: "xla", "cpu", "gpu" or "tpu": that one, or an error. By default, the best.
         transpose: Multiply by the weight's transpose, as a tied output head does.
         out_dtype: The type of the result; by default, that of x.
 

@@ -34,7 +34,7 @@ class Choice:
     """The kernel that runs a product, and why.
 
     Attributes:
-        implementation: "xla", "cpu" or "gpu".
+        implementation: "xla", "cpu", "gpu" or "tpu".
         reason: What the kernel does here, or what kept the fused one from running.
         fallback: Whether this is slower than the backend's fused kernel would be.
     """

@@ -5,13 +5,18 @@ first runs once beside the XLA path, on random operands.
 """
 
 import concurrent.futures
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-# `Device.device_kind` of each card that `benchmarks/gpu` has passed on.
+from jaxint4.core.array import QuantizedArray
+from jaxint4.core.nearest import quantize_array
+
+# `Device.device_kind` of each device that `benchmarks/gpu` or `benchmarks/tpu` has passed on.
 PROVEN_DEVICES: frozenset[str] = frozenset()
 TOLERANCE = 0.02  # of a row's norm: several roundings to bfloat16, and far under one wrong tile
 
@@ -36,6 +41,13 @@ def objection(
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             _verdicts[key] = pool.submit(_judge, device, trial).result()
     return _verdicts[key]
+
+
+def random_like(weight: QuantizedArray, seed: int) -> QuantizedArray:
+    """A weight for a trial, with this one's shape, format and type of scales."""
+    dense = jax.random.normal(jax.random.key(seed), (weight.inputs, weight.outputs), jnp.bfloat16)
+    other = quantize_array(dense / 64, weight.format)
+    return dataclasses.replace(other, scales=other.scales.astype(weight.scales.dtype))
 
 
 def _judge(device: Any, trial: Callable[[], tuple[Any, Any]]) -> str | None:

@@ -42,6 +42,7 @@ def _whole(x: Array, weight: QuantizedArray, transposed: bool) -> Array:
 
 def _by_panel(x: Array, weight: QuantizedArray, transposed: bool) -> Array:
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    weight = weight.with_layout("panels") if weight.layout == "lanes" else weight
 
     def dense(panel: QuantizedArray) -> Array:
         return jax.tree.map(lambda leaf: leaf[None], panel).decode()[0]

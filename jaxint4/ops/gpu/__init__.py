@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxint4.core.array import QuantizedArray
-from jaxint4.core.nearest import quantize_array
 from jaxint4.ops import proof, xla
 from jaxint4.ops.gpu import device
 from jaxint4.ops.product import Choice, Product, Weight
@@ -117,15 +116,9 @@ def _objection(x: Array, weights: Weights, product: Product, plan: Plan) -> str 
 
     def trial() -> tuple[Array, Array]:
         sample = jax.random.normal(jax.random.key(0), (rows, x.shape[1]), x.dtype)
-        others = tuple(_random_like(weight, seed) for seed, weight in enumerate(weights, 1))
+        others = tuple(proof.random_like(weight, seed) for seed, weight in enumerate(weights, 1))
         fused = jax.jit(functools.partial(run, product=product, plan=plan))
         portable = jax.jit(functools.partial(xla.multiply, product=product, by_panel=False))
         return fused(sample, others), portable(sample, others)
 
     return proof.objection(device.local_gpu(), plan, trial)
-
-
-def _random_like(weight: QuantizedArray, seed: int) -> QuantizedArray:
-    dense = jax.random.normal(jax.random.key(seed), (weight.inputs, weight.outputs), jnp.bfloat16)
-    other = quantize_array(dense / 64, weight.format)
-    return dataclasses.replace(other, scales=other.scales.astype(weight.scales.dtype))

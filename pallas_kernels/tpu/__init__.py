@@ -1,0 +1,1 @@
+"""The fused product for TPUs, in Pallas."""

@@ -1,0 +1,78 @@
+"""x times a packed matrix, or times its transpose, with no dense weight outside VMEM."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.tpu.block import kernel
+from pallas_kernels.tpu.decode import Groups, run_rows
+from pallas_kernels.tpu.plan import GROUPS_PER_ROW, LANES, SLAB, Packed, Plan
+
+
+def matmul(x: Array, weight: Packed, plan: Plan, interpret: Any = False) -> Array:
+    """Returns [rows, the result's width with its padding]. x may lack the padding."""
+    problem, (inner, outer) = plan.problem, plan.widths
+    widths = problem.slabs * SLAB, problem.panels * LANES
+    x_width, out_width = widths[::-1] if problem.transposed else widths
+    x = jnp.pad(x, ((0, 0), (0, x_width - x.shape[1])))
+    weight = _for_mosaic(weight)
+
+    def place(_: Array, column: Array, step: Array) -> tuple[Array, Array]:
+        """The block's index among the panels, and among the slabs."""
+        return (step, column) if problem.transposed else (column, step)
+
+    def all_groups(leaf: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((plan.panels, *leaf.shape[1:]), lambda *at: (place(*at)[0], 0, 0))
+
+    word_block = plan.panels, plan.slabs * SLAB * problem.bits // 32, LANES
+    weight_specs = jax.tree.map(all_groups, weight)._replace(
+        words=pl.BlockSpec(word_block, lambda *at: (*place(*at), 0))
+    )
+    table = np.resize(np.float32(problem.levels), (8, LANES)) if problem.levels else None
+    per_group = pltpu.VMEM((GROUPS_PER_ROW * run_rows(plan), plan.columns), jnp.float32)
+    out = jax.ShapeDtypeStruct(
+        (problem.rows, out_width),
+        problem.out_dtype,
+        manual_axis_type=jax.typeof(x).manual_axis_type,
+    )
+    moved = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves((x, weight, out)))
+    return pl.pallas_call(
+        functools.partial(kernel, plan=plan),
+        out,
+        grid=plan.grid,
+        in_specs=[
+            pl.BlockSpec((plan.rows, inner), lambda row, _, step: (row, step)),
+            weight_specs,
+            None if table is None else pl.BlockSpec(table.shape, lambda *_: (0, 0)),
+        ],
+        out_specs=pl.BlockSpec((plan.rows, outer), lambda row, column, _: (row, column)),
+        scratch_shapes=[
+            pltpu.VMEM((plan.rows, outer), jnp.float32),
+            Groups(per_group, per_group if problem.has_zeros else None),  # type: ignore[list-item]
+        ],
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary"),
+            vmem_limit_bytes=plan.chip.limit,
+        ),
+        cost_estimate=pl.CostEstimate(2 * x.size * out_width, 0, moved),
+        interpret=interpret,
+        name="jaxint4_matmul",
+    )(x, weight, table)
+
+
+def _for_mosaic(weight: Packed) -> Packed:
+    """Hides float16 as its bits, and spreads each meta-scale over the lanes that it serves."""
+    scales, meta = weight.scales, weight.meta
+    if scales.dtype == jnp.float16:
+        scales = lax.bitcast_convert_type(scales, jnp.uint16)
+    if meta is not None:
+        meta = lax.bitcast_convert_type(meta, jnp.int32).reshape(len(meta), -1, 2)
+        meta = jnp.repeat(meta, LANES // 2, axis=2)
+        scales = jnp.pad(scales, ((0, 0), (0, -scales.shape[1] % GROUPS_PER_ROW), (0, 0)))
+    return weight._replace(scales=scales, meta=meta)
