@@ -14,7 +14,7 @@ from jaxint4.core.lora import LoraArray
 from jaxint4.core.packing import default_layout
 from jaxint4.core.paths import path_name
 
-_PACKED = ("words", "scales", "zeros", "meta_scales")
+_PACKED = ("words", "scales", "zeros", "meta_scales", "order")
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -66,7 +66,7 @@ def rebuild(node: Any, arrays: list[Any]) -> Any:
             return arrays[index]
         case {"quantized": packed}:
             return QuantizedArray(
-                **{name: rebuild(packed[name], arrays) for name in _PACKED},
+                **{name: rebuild(packed.get(name), arrays) for name in _PACKED},
                 format=Format(**node["format"]),
                 weight_shape=tuple(node["weight_shape"]),
                 in_axes=tuple(node["in_axes"]),

@@ -49,6 +49,9 @@ class QuantizedArray:
         dtype: The type that `dequantize` returns.
         layout: The order of the codes in `words`.
         split: How the leaves lie on a mesh. It steers products, and never changes their result.
+        order: int32[inputs], for a weight whose groups are not runs of inputs, as with GPTQ's
+            act-order: stored row r belongs to input `order[r]`. `unpack` and `decode` give the
+            stored rows; everything else gives the inputs' own order.
     """
 
     words: Array
@@ -61,6 +64,7 @@ class QuantizedArray:
     dtype: np.dtype = dataclasses.field(metadata=_STATIC)
     layout: Layout = dataclasses.field(metadata=_STATIC)
     split: Split = dataclasses.field(default=Split(), metadata=_STATIC)
+    order: Array | None = None
 
     def __repr__(self) -> str:
         shape = self.shape if hasattr(self.scales, "shape") else self.weight_shape
@@ -98,7 +102,7 @@ class QuantizedArray:
     @property
     def bits_per_weight(self) -> float:
         """Bits for codes, scales and zero points, padding aside."""
-        return self.format.bits_per_weight(self.inputs)
+        return self.format.bits_per_weight(self.inputs, 8 * self.scales.dtype.itemsize)
 
     @jax.jit
     def codes(self) -> Array:
@@ -148,8 +152,19 @@ class QuantizedArray:
         rows = chosen.decode()[:, :, 0]
         if width > PANEL:  # each half has its own meta-scales
             rows = jnp.where(lanes[:, None] < PANEL, rows[::2], rows[1::2])
-        rows = jnp.where(valid[:, None], rows, jnp.nan)
+        rows = jnp.where(valid[:, None], self.to_input_order(rows, 1), jnp.nan)
         return _narrow(rows, self.dtype).reshape(*channels.shape, self.inputs)
+
+    def to_stored_order(self, array: Array, axis: int) -> Array:
+        """Rearranges an axis that runs over one matrix's inputs to match its stored rows."""
+        return array if self.order is None else _permute(array, self.order, axis)
+
+    def to_input_order(self, array: Array, axis: int) -> Array:
+        """The inverse of `to_stored_order`."""
+        if self.order is None:
+            return array
+        rows = jnp.arange(self.inputs, dtype=self.order.dtype)
+        return _permute(array, rows.at[self.order].set(rows, unique_indices=True), axis)
 
     def check_leaves(self) -> None:
         """Refuses a weight whose packed arrays were cast, which would change their meaning."""
@@ -219,7 +234,7 @@ class QuantizedArray:
         order = matrix_order(len(self.weight_shape), self.in_axes)
 
         def one_weight(one: QuantizedArray) -> Array:
-            matrix = packing.from_panels(panels_of(one))[:, : self.outputs]
+            matrix = one.to_input_order(packing.from_panels(panels_of(one))[:, : self.outputs], 0)
             moved = matrix.reshape([self.weight_shape[axis] for axis in order])
             return moved.transpose(np.argsort(order).tolist())
 
@@ -269,6 +284,11 @@ def over_stack(fn: Callable[..., Any], ndim: int) -> Callable[..., Any]:
     return over_stack(jax.vmap(fn), ndim - 1) if ndim else fn
 
 
+def _permute(array: Array, order: Array, axis: int) -> Array:
+    index = (*[slice(None)] * (axis % array.ndim), order)
+    return array.at[index].get(mode="promise_in_bounds", unique_indices=True)
+
+
 def _narrow(values: Array, dtype: DTypeLike) -> Array:
     # A rounded scale can put the top level just past the type's largest number.
     largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(values.dtype).max))
@@ -285,6 +305,8 @@ def _repack(weight: QuantizedArray, layout: Layout) -> QuantizedArray:
         codes, _, zeros = one.unpack()
         _, scales, _, meta = one.panels()
         meta = None if meta is None else meta[:, : -(-groups // packing.GROUPS_PER_ROW)]
-        return pack(codes, scales[:, :groups], zeros, meta, **static, layout=layout)
+        return pack(
+            codes, scales[:, :groups], zeros, meta, **static, layout=layout, order=one.order
+        )
 
     return over_stack(one_matrix, len(weight.stack_shape))(weight)

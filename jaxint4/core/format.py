@@ -1,6 +1,7 @@
 """What a quantized weight is made of."""
 
 import dataclasses
+import math
 import numbers
 from typing import Literal, get_args
 
@@ -18,6 +19,7 @@ _NF4 = (
 )  # fmt: skip
 # E2M1 in its own bit order, divided by its largest value.
 _FP4 = tuple(sign * value / 6 for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+_LEVELS = {"nf4": _NF4, "fp4": _FP4}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Format:
         group_size: Consecutive inputs that share a scale; None for one scale per output channel.
         symmetric: Integer grids only: no zero points.
         double_quant: Store scales in 8 bits, in blocks of 256 with a float32 meta-scale.
+        table: Sixteen levels in place of those of "nf4" or "fp4", as another tool defines them.
 
     Example:
         >>> Format(group_size=128, symmetric=True).bits_per_weight(4096)
@@ -39,6 +42,7 @@ class Format:
     group_size: int | None = 64
     symmetric: bool = False
     double_quant: DoubleQuant | None = None
+    table: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.grid not in get_args(Grid):
@@ -49,6 +53,11 @@ class Format:
             )
         if not isinstance(self.symmetric, bool):
             raise TypeError(f"symmetric must be True or False, got {self.symmetric!r}.")
+        if self.table is not None:
+            table, usual = tuple(map(float, self.table)), _LEVELS.get(self.grid)
+            if not usual or len(table) != 16 or not all(map(math.isfinite, table)):
+                raise ValueError(f"A table is 16 finite levels for nf4 or fp4, got {self.table}.")
+            object.__setattr__(self, "table", None if table == usual else table)
         if self.symmetric and self.levels:
             raise ValueError(f"symmetric applies to integer grids only; {self.grid} is a table.")
         size = self.group_size
@@ -66,7 +75,7 @@ class Format:
         kind = "" if self.levels else " symmetric" if self.symmetric else " asymmetric"
         group = f"group {self.group_size}" if self.group_size else "per channel"
         scales = f", {self.double_quant} scales" if self.double_quant else ""
-        return f"{self.grid}{kind}, {group}{scales}"
+        return f"{self.grid}{' with other levels' if self.table else kind}, {group}{scales}"
 
     @property
     def bits(self) -> int:
@@ -76,7 +85,7 @@ class Format:
     @property
     def levels(self) -> tuple[float, ...] | None:
         """The value of each code at scale 1, or None for an integer grid."""
-        return {"nf4": _NF4, "fp4": _FP4}.get(self.grid)
+        return self.table or _LEVELS.get(self.grid)
 
     @property
     def has_zero_points(self) -> bool:
@@ -95,9 +104,9 @@ class Format:
         """Groups in one output channel, a short last one included."""
         return -(-inputs // self.group_length(inputs))
 
-    def bits_per_weight(self, inputs: int) -> float:
+    def bits_per_weight(self, inputs: int, scale_bits: int = 16) -> float:
         """Bits for codes, scales and zero points, padding aside."""
-        scale = 8 + 32 / SCALES_PER_BLOCK if self.double_quant else 16
+        scale = 8 + 32 / SCALES_PER_BLOCK if self.double_quant else scale_bits
         per_group = scale + self.bits * self.has_zero_points
         return self.bits + per_group * self.group_count(inputs) / inputs
 

@@ -1,5 +1,6 @@
 """One product for dense and quantized weights."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -81,7 +82,7 @@ def matmuls(x: Array, weights: Sequence[Weight]) -> list[Array]:
     products = {_product(x, weight, False, None) for weight in weights}
     kinds = {
         (w.format, w.layout, w.scales.dtype)
-        if isinstance(w, QuantizedArray) and w.ndim == 2
+        if isinstance(w, QuantizedArray) and w.ndim == 2 and w.order is None
         else None
         for w in weights
     }
@@ -114,6 +115,12 @@ def explain(x: Array, weight: Weight, *, transpose: bool = False) -> Choice:
 def _multiply(
     x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
 ) -> Array:
+    if isinstance(weight := weights[0], QuantizedArray) and weight.order is not None:
+        # The kernels see only stored rows: it is the activations that are rearranged.
+        stored = (dataclasses.replace(weight, order=None),)
+        if product.transposed:
+            return weight.to_input_order(_multiply(x, stored, product, implementation), -1)
+        return _multiply(weight.to_stored_order(x, -1), stored, product, implementation)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     result = primitive.bind(rows, weights, product, implementation)
     return result.reshape(*x.shape[:-1], result.shape[1])
