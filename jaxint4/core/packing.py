@@ -95,18 +95,20 @@ def pack_codes(codes: Array, bits: int, layout: Layout) -> Array:
     if layout == "lanes":
         codes = codes.reshape(len(codes), -1, 16 // bits, 4 * bits, 2, PANEL).swapaxes(2, 3)
     if layout != "tiles":
-        return _join(codes.reshape(len(codes), -1, 32 // bits, PANEL), _paired(bits), 2, np.uint32)
+        return join_words(
+            codes.reshape(len(codes), -1, 32 // bits, PANEL), _paired(bits), 2, np.uint32
+        )
     planes = codes.reshape(len(codes), -1, 4, 64, PANEL).swapaxes(3, 4)
-    return _join(_split(planes, range(0, bits, 4), 2, 4), range(0, 16, 4), 3, np.uint16)
+    return join_words(split_words(planes, range(0, bits, 4), 2, 4), range(0, 16, 4), 3, np.uint16)
 
 
 def unpack_codes(words: Array, bits: int, layout: Layout) -> Array:
     """words -> uint8[P, padded inputs, 64]."""
     if layout == "tiles":
-        nibbles = _split(words, range(0, 16, 4), 3, 4)
-        codes = _join(nibbles, range(0, bits, 4), 2, np.uint8).swapaxes(3, 4)
+        nibbles = split_words(words, range(0, 16, 4), 3, 4)
+        codes = join_words(nibbles, range(0, bits, 4), 2, np.uint8).swapaxes(3, 4)
     else:
-        codes = _split(words, _paired(bits), 2, bits)
+        codes = split_words(words, _paired(bits), 2, bits)
     if layout == "lanes":
         codes = codes.reshape(len(words), -1, 4 * bits, 16 // bits, 2, PANEL).swapaxes(2, 3)
     return codes.reshape(len(words), -1, PANEL)
@@ -115,19 +117,19 @@ def unpack_codes(words: Array, bits: int, layout: Layout) -> Array:
 def pack_zeros(zeros: Array, bits: int) -> Array:
     """uint8[P, G, 64] -> words."""
     rows = pad_axis(zeros, 1, GROUPS_PER_ROW).reshape(len(zeros), -1, GROUPS_PER_ROW, PANEL)
-    return _join(rows, range(0, 4 * bits, bits), 2, np.uint16 if bits == 4 else np.uint32)
+    return join_words(rows, range(0, 4 * bits, bits), 2, np.uint16 if bits == 4 else np.uint32)
 
 
 def unpack_zeros(words: Array, bits: int) -> Array:
     """words -> uint8[P, G rounded up to 4, 64]."""
-    return _split(words, range(0, 4 * bits, bits), 2, bits).reshape(len(words), -1, PANEL)
+    return split_words(words, range(0, 4 * bits, bits), 2, bits).reshape(len(words), -1, PANEL)
 
 
 def _paired(bits: int) -> list[int]:
     return [half + shift for shift in range(0, 16, bits) for half in (0, 16)]
 
 
-def _join(fields: Array, shifts: range | list[int], axis: int, dtype: type) -> Array:
+def join_words(fields: Array, shifts: range | list[int], axis: int, dtype: type) -> Array:
     """Folds an axis into words, with field i at bit shifts[i]."""
     parts = jnp.unstack(fields.astype(dtype), axis=axis)
     words = parts[0] << shifts[0]
@@ -136,7 +138,7 @@ def _join(fields: Array, shifts: range | list[int], axis: int, dtype: type) -> A
     return words
 
 
-def _split(words: Array, shifts: range | list[int], axis: int, bits: int) -> Array:
-    """The inverse of `_join`: a new axis of uint8 fields."""
+def split_words(words: Array, shifts: range | list[int], axis: int, bits: int) -> Array:
+    """The inverse of `join_words`: a new axis of uint8 fields."""
     amounts = np.asarray(shifts, words.dtype).reshape(*[1] * axis, -1, *[1] * (words.ndim - axis))
     return (jnp.expand_dims(words, axis) >> amounts).astype(jnp.uint8) & (2**bits - 1)
