@@ -1,19 +1,23 @@
 """`load`, which tells the layout from the files."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxint4.checkpoints import dense, native, tensors
+from jaxint4.checkpoints import adapter as adapters
+from jaxint4.checkpoints import dense, native, sharded, tensors
 from jaxint4.checkpoints.source import Location, Source, locate
 from jaxint4.checkpoints.weights import prepare
 from jaxint4.core.format import Format
+from jaxint4.core.meshes import check_mesh, place_weight, shard, warn_of_copies
 from jaxint4.core.paths import Patterns, list_names, select
 from jaxint4.core.trees import map_weights, named_leaves, quantize
-from jaxint4.models.decoder import TABLES, build_model, default_dtype, weight_shapes
+from jaxint4.models.decoder import TABLES, Model, build_model, default_dtype, weight_shapes
 from jaxint4.models.families import parse_config
 from jaxint4.models.tokenizer import Tokenizer
 
@@ -25,7 +29,9 @@ def load(
     location: Location,
     dtype: DTypeLike | None = None,
     format: Format | None = None,
+    mesh: Mesh | None = None,
     *,
+    adapter: Location | None = None,
     skip: Patterns = (),
     head_format: Format | None = None,
     like: Any = None,
@@ -39,7 +45,10 @@ def load(
             widened. By default weights keep their type, and activations share it, except on a
             CPU, where they are float32.
         format: Quantize each linear layer as it is read.
-        skip: Globs for layers to leave out of that, such as "layers/0" or "down_proj".
+        mesh: Spread the weights over its axes "data" and "model"; see `make_mesh`.
+        adapter: A folder from `finetune` or `save_adapter`, to put on this base. Given as the
+            location instead, it finds its own base.
+        skip: Globs for layers to leave unquantized, such as "layers/0" or "down_proj".
         head_format: Quantize the embedding and the output head too, as with `Format("int8")`.
         like: For a plain tree: one with the same paths, whose containers the result takes.
         progress: Called with the count of weights read so far, and their total.
@@ -49,13 +58,20 @@ def load(
             raise TypeError(f"A format is a jaxint4.Format, such as jaxint4.INT4; got {fmt!r}.")
     if skip and not format:
         raise ValueError("skip names layers to leave unquantized, so it needs a format.")
-    dtype = _float_type(dtype)
+    dtype, mesh = _float_type(dtype), None if mesh is None else check_mesh(mesh)
     source = locate(location, [native.MANIFEST, tensors.INDEX])
     manifest = native.read_manifest(source) if (source.folder / native.MANIFEST).exists() else None
+    if adapter is not None or (manifest and manifest.kind == adapters.KIND):
+        if skip or head_format or like is not None:
+            raise ValueError("An adapter needs its base as it was: no skip, head_format or like.")
+        folder = source if adapter is None else locate(adapter, [native.MANIFEST])
+        base = None if adapter is None else source
+        return _load_adapted(folder, base, dtype, format, mesh=mesh, progress=progress)
     if manifest and manifest.kind == "tree":
         if dtype is not None or head_format:
             raise ValueError(f"{source} holds a plain tree; dtype and head_format are for models.")
-        tree = native.read_tree(source, manifest)
+        tree = native.read_tree(source, manifest, mesh)
+        tree = tree if mesh is None else shard(tree, mesh)
         tree = tree if like is None else _in_containers(tree, like)
         return quantize(tree, format, skip=skip) if format else tree
     if like is not None:
@@ -68,17 +84,55 @@ def load(
     config = parse_config(settings)
     shapes = weight_shapes(config)
     formats = _formats(shapes, format, skip, head_format)
-    read = _open_native(source, manifest, shapes) if manifest else _open(source, settings, shapes)
+    if manifest:
+        read = _open_native(source, manifest, shapes, mesh)
+    else:
+        read = _open(source, settings, shapes)
+        if mesh and not settings.get("quantization_config"):
+            read = sharded.float_reader(source, shapes, formats, mesh)
 
     weights = {}
     for path in shapes:
         weights[path] = prepare(path, read(path), dtype, formats.get(path))
+        if mesh:
+            weights[path] = place_weight(path, weights[path], mesh)
         if progress:
             progress(len(weights), len(shapes))
+    if mesh:
+        warn_of_copies(weights, mesh)
     if dtype is None:
         saved = _float_type(manifest.dtype if manifest else None)
         dtype = default_dtype(weights["layers/0/q_proj/kernel"].dtype) if saved is None else saved
     return build_model(config, lambda path, _: weights[path], dtype, files)
+
+
+def load_base(location: Location, fmt: Format | None, **options: Any) -> tuple[Model, Source]:
+    """Returns a model to put adapters on, rounded to `fmt` unless it is quantized already."""
+    source = locate(location, [native.MANIFEST, tensors.INDEX])
+    if adapters.is_adapter(source):
+        raise ValueError(f"{source} holds an adapter, not a base. Merge it first.")
+    model = load(location, format=None if adapters.is_rounded(source) else fmt, **options)
+    if not isinstance(model, Model):
+        raise ValueError(f"{source} holds a plain tree, not a language model.")
+    return model, source
+
+
+def _load_adapted(
+    folder: Source, base: Source | None, dtype: np.dtype | None, fmt: Format | None, **options: Any
+) -> Model:
+    adapter = adapters.read(folder)
+    try:
+        model, base = load_base(str(base or adapter.base), fmt or adapter.format, **options)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"The base of {folder} is missing: {error} If it has moved, give it as the model, with "
+            "this folder as the adapter."
+        ) from error
+    adapters.check_base(adapter, model, base)
+    if dtype is not None:  # only now, since rounding a narrowed weight gives other codes
+        model = map_weights(lambda path, weight: prepare(path, weight, dtype, None), model)
+        model = dataclasses.replace(model, dtype=dtype)
+    return adapters.attach(model, adapter.weights)
 
 
 def load_tokenizer(location: Location) -> Tokenizer:
@@ -115,8 +169,10 @@ def _open(source: Source, settings: dict[str, Any], shapes: Shapes) -> Callable[
     return dense.open_weights(source, shapes)
 
 
-def _open_native(source: Source, manifest: native.Manifest, shapes: Shapes) -> Callable[[str], Any]:
-    weights = native.read_tree(source, manifest)
+def _open_native(
+    source: Source, manifest: native.Manifest, shapes: Shapes, mesh: Mesh | None
+) -> Callable[[str], Any]:
+    weights = native.read_tree(source, manifest, mesh)
     _check_shapes({path: weight.shape for path, weight in weights.items()}, shapes, "config.json")
     return weights.pop
 

@@ -13,6 +13,7 @@ from jaxint4.models.sampling import Sampler, check_count
 
 def chat(
     name: options.ModelName,
+    adapter: options.Adapter = None,
     max_new_tokens: options.MaxNewTokens = 512,
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = None,
@@ -28,7 +29,7 @@ def chat(
     tokenizer = load_tokenizer(name)
     if tokenizer.chat_template is None:
         raise ValueError(f"{name} has no chat template. Use an instruct model, or `generate`.")
-    model = options.load_model(name, dtype)
+    model = options.load_model(name, dtype, adapter=adapter)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
     while (line := _ask()) != "/exit":
         if line == "/clear":

@@ -14,6 +14,7 @@ from jaxint4.models.tokenizer import Tokenizer
 def generate(
     name: options.ModelName,
     prompt: Annotated[str, Argument(metavar="PROMPT")],
+    adapter: options.Adapter = None,
     max_new_tokens: options.MaxNewTokens = 256,
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = None,
@@ -29,7 +30,7 @@ def generate(
     check_count(max_new_tokens, "--max-new-tokens", least=0)
     if raw and system is not None:
         raise ValueError("--system needs the chat template, which --raw leaves out.")
-    model = options.load_model(name, dtype)
+    model = options.load_model(name, dtype, adapter=adapter)
     tokenizer = Tokenizer(model.files)
     asked: Prompt = prompt
     if system is not None:

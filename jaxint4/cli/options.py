@@ -20,6 +20,9 @@ TopK = Annotated[int | None, Option(help="Sample from this many of the likeliest
 TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens up to this mass.")]
 Seed = Annotated[int, Option(help="Equal seeds give equal samples.")]
 System = Annotated[str | None, Option(help="A system message for the chat template.")]
+Adapter = Annotated[str | None, Option(metavar="DIR", help="An adapter to put on MODEL.")]
+PromptColumn = Annotated[str | None, Option(help="The column or field that holds prompts.")]
+CompletionColumn = Annotated[str | None, Option(help="The one that holds their answers.")]
 
 
 def load_model(name: str, dtype: str | None = None, **options: Any) -> Model:

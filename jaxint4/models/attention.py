@@ -103,6 +103,21 @@ def attend(
     q: Array, k: Array, v: Array, positions: Array, segments: Array | None, config: Attention
 ) -> Array:
     """Attends within each row, and within each of its `segments`, in memory linear in time."""
+    portable = functools.partial(_attend_whole, config=config)
+    if segments is not None and default_platform() == "cpu":
+        from jaxint4.models.cpu_attention import is_available, packed
+
+        def on_cpu(q: Array, k: Array, v: Array, at: Array, segments: Array) -> Array:
+            return packed.attend(config.rope(q, at), config.rope(k, at), v, segments, config)
+
+        if is_available(q.dtype):
+            return on_cpu(q, k, v, positions, segments)
+    return portable(q, k, v, positions, segments)
+
+
+def _attend_whole(
+    q: Array, k: Array, v: Array, positions: Array, segments: Array | None, config: Attention
+) -> Array:
     q, k, v = _by_kv_head(q, k, v, positions, config)
     time = k.shape[2]
 

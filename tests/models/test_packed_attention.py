@@ -1,0 +1,45 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxint4.models.attention import attend
+from jaxint4.models.config import Attention
+from jaxint4.models.rope import Rope
+
+CONFIG = Attention(heads=4, kv_heads=2, head_dim=64, scale=0.2, rope=Rope(1e4))
+
+
+def reference(q, k, v, positions, segments, config):
+    window = config.window and (config.window - 1, 0)
+    mixed = jax.nn.dot_product_attention(
+        config.rope(q, positions),
+        config.rope(k, positions),
+        v,
+        mask=(segments[:, :, None] == segments[:, None])[:, None],
+        scale=config.scale,
+        is_causal=True,
+        local_window_size=window,
+    )
+    return mixed.reshape(*q.shape[:2], -1)
+
+
+@pytest.mark.parametrize("changes", [{}, {"window": 40, "head_dim": 24, "kv_heads": 1}])
+def test_values_and_gradients(changes):
+    config, rng = dataclasses.replace(CONFIG, **changes), np.random.default_rng(0)
+    q, k, v, pull = (
+        rng.normal(size=(2, 150, heads, config.head_dim)).astype(np.float32)
+        for heads in (4, config.kv_heads, config.kv_heads, 4)
+    )
+    segments = np.stack([np.repeat([5, 1, 9, 0], [1, 70, 60, 19]), rng.integers(3, size=150)])
+    positions = jnp.broadcast_to(jnp.arange(150), (2, 150))
+
+    def results(fn):
+        mixed, back = jax.vjp(lambda *a: fn(*a, positions, segments, config), q, k, v)
+        return mixed, *back(pull.reshape(mixed.shape))
+
+    found, wanted = (jax.jit(results, static_argnums=0)(fn) for fn in (attend, reference))
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=5e-5)
