@@ -7,6 +7,7 @@ from jaxint4.core.adapters import add_lora, combine, partition, with_dropout
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import INT4, NF4, Format
 from jaxint4.core.lora import LoraArray
+from jaxint4.core.meshes import make_mesh, shard
 from jaxint4.core.slow import SlowPathWarning
 from jaxint4.core.trees import dequantize, quantize
 from jaxint4.ops.matmul import explain, matmul
@@ -19,19 +20,30 @@ _LAZY = {
     "linen": "jaxint4.nn.linen",
     "Model": "jaxint4.models.decoder:Model",
     "Tokenizer": "jaxint4.models.tokenizer:Tokenizer",
+    "calibrate": "jaxint4.calibration.pipeline:calibrate",
     "evaluate": "jaxint4.reports.evaluation:evaluate",
     "generate": "jaxint4.models.generation:generate",
     "stream": "jaxint4.models.generation:stream",
     "load": "jaxint4.checkpoints.loading:load",
     "load_tokenizer": "jaxint4.checkpoints.loading:load_tokenizer",
     "save": "jaxint4.checkpoints.saving:save",
+    "save_adapter": "jaxint4.checkpoints.saving:save_adapter",
+    "Trainer": "jaxint4.finetune.trainer:Trainer",
+    "Batches": "jaxint4.finetune.batches:Batches",
+    "read_examples": "jaxint4.finetune.examples:read_examples",
+    "next_token_loss": "jaxint4.finetune.loss:next_token_loss",
     "summary": "jaxint4.reports.summary:summary",
 }
 
 if TYPE_CHECKING:
+    from jaxint4.calibration.pipeline import calibrate
     from jaxint4.checkpoints.loading import load, load_tokenizer
-    from jaxint4.checkpoints.saving import save
+    from jaxint4.checkpoints.saving import save, save_adapter
     from jaxint4.core.variables import Frozen
+    from jaxint4.finetune.batches import Batches
+    from jaxint4.finetune.examples import read_examples
+    from jaxint4.finetune.loss import next_token_loss
+    from jaxint4.finetune.trainer import Trainer
     from jaxint4.models.decoder import Model
     from jaxint4.models.generation import generate, stream
     from jaxint4.models.tokenizer import Tokenizer
@@ -53,6 +65,7 @@ else:
 __all__ = [
     "INT4",
     "NF4",
+    "Batches",
     "Format",
     "Frozen",
     "Int4Dense",
@@ -61,7 +74,9 @@ __all__ = [
     "QuantizedArray",
     "SlowPathWarning",
     "Tokenizer",
+    "Trainer",
     "add_lora",
+    "calibrate",
     "combine",
     "dequantize",
     "evaluate",
@@ -70,10 +85,15 @@ __all__ = [
     "linen",
     "load",
     "load_tokenizer",
+    "make_mesh",
     "matmul",
+    "next_token_loss",
     "partition",
     "quantize",
+    "read_examples",
     "save",
+    "save_adapter",
+    "shard",
     "stream",
     "summary",
     "with_dropout",

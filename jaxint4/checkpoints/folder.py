@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxint4.checkpoints import native, tensors
+from jaxint4.core.processes import is_leader, wait_for_all
 from jaxint4.models import files
 
 _STAGING, _LOCK = ".jaxint4-saving", ".jaxint4-lock"
@@ -51,11 +52,24 @@ def check_apart(folder: Path, source: Path) -> None:
 def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     """Gives an empty folder whose entries, once all are written, move into `folder`.
 
-    It lies inside `folder`, which may be a mount point or someone's working directory.
+    It lies inside `folder`, which may be a mount point or someone's working directory. The
+    processes of a job must all see the same `folder`, and all come here.
     """
+    check_destination(folder, overwrite)
+    wait_for_all("checked")
+    with _staged(folder, overwrite) if is_leader() else contextlib.nullcontext():
+        wait_for_all("staged")
+        if not (folder / _STAGING).is_dir():
+            raise FileNotFoundError(f"{folder} must be on a file system that all processes share.")
+        yield folder / _STAGING
+        wait_for_all("written")
+    wait_for_all("saved")
+
+
+@contextlib.contextmanager
+def _staged(folder: Path, overwrite: bool) -> Iterator[None]:
     import filelock
 
-    check_destination(folder, overwrite)
     created, staging = not folder.exists(), folder / _STAGING
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -67,7 +81,7 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
             check_destination(folder, overwrite)
             shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
             staging.mkdir()
-            yield staging
+            yield
             _flush(staging)
             _swap(staging, folder)
         finally:

@@ -57,8 +57,14 @@ def describe(node: Any, arrays: list[Any]) -> Any:
 
 
 def rebuild(node: Any, arrays: list[Any]) -> Any:
-    """The inverse of `describe`. Quantized weights come back packed for the default device."""
+    """The inverse of `describe`. Quantized weights come back packed for the default device.
+
+    Given `jax.ShapeDtypeStruct`s, it returns an outline of the tree as it is stored.
+    """
+    is_outline = isinstance(arrays[0], jax.ShapeDtypeStruct)
     match node:
+        case {"array": index} | {"key": {"array": index}} if is_outline:
+            return arrays[index]
         case {"array": index}:
             arrays[index] = jax.device_put(arrays[index])  # frees the host's copy as it goes
             return arrays[index]
@@ -72,7 +78,7 @@ def rebuild(node: Any, arrays: list[Any]) -> Any:
                 in_axes=tuple(node["in_axes"]),
                 dtype=jnp.dtype(node["dtype"]),
                 layout="panels",
-            ).with_layout(default_layout())
+            ).with_layout("panels" if is_outline else default_layout())
         case {"lora": parts, "scale": scale, "dropout": dropout, "dtype": dtype}:
             base, a, b = (rebuild(part, arrays) for part in parts)
             return LoraArray(base, a, b, scale, dropout, jnp.dtype(dtype))

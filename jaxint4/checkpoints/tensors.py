@@ -22,6 +22,7 @@ class Tensors:
 
     def __init__(self, source: Source) -> None:
         self._files: dict[str, safetensors.safe_open] = {}
+        self._paths: dict[str, Path] = {}
         for path in _shards(source):
             try:
                 # Mapped pages would count as this process's memory until the whole file closed.
@@ -32,6 +33,7 @@ class Tensors:
             if repeated := self._files.keys() & names:
                 raise ValueError(f"{min(repeated)} is in two shards of {source}.")
             self._files |= dict.fromkeys(names, file)
+            self._paths |= dict.fromkeys(names, path)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
@@ -42,6 +44,11 @@ class Tensors:
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._files[name].get_tensor(name)
+
+    def part(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        """Touches only the pages that hold a slice. The `pread` backend would read them all."""
+        with safetensors.safe_open(self._paths[name], "numpy") as file:
+            return file.get_slice(name)[index]
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:

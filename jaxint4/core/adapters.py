@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxint4.core import trees
 from jaxint4.core.array import is_quantized
 from jaxint4.core.lora import LoraArray, base_of, is_lora
+from jaxint4.core.meshes import with_factors_placed
 from jaxint4.core.paths import Patterns, as_patterns, list_names, matches, path_name, select
 
 
@@ -77,7 +78,8 @@ def add_lora(
         shapes = (*stack, rows, rank), (*stack, rank, columns)
         a, b = _start(key_of[name], shapes, inputs_first)
         base = base if is_quantized(base) else jnp.asarray(base)
-        return LoraArray(base, a, b, scale, float(dropout), jnp.dtype(compute_dtype))
+        lora = LoraArray(base, a, b, scale, float(dropout), jnp.dtype(compute_dtype))
+        return with_factors_placed(lora)
 
     return trees.map_weights(adapt, tree)
 

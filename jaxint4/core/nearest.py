@@ -1,5 +1,6 @@
 """Rounding one array to the nearest level."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -11,9 +12,10 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxint4.core import grids, packing
+from jaxint4.core import grids, packing, sharding
 from jaxint4.core.array import (
     QuantizedArray,
+    Split,
     from_groups,
     matrix_order,
     pack,
@@ -70,9 +72,14 @@ def quantize_array(
     if isinstance(weight, np.ndarray) and weight.dtype.itemsize > 4:
         weight = _as_jax_float(weight)
     in_axes = tuple(axis - stack_ndim for axis in in_axes)
-    quantized, extremes = _round(weight, fmt, in_axes, stack_ndim, packing.default_layout())
+    layout, mesh = packing.default_layout(), sharding.placed_mesh(weight)
+    if mesh and weight.ndim == 2 and len(in_axes) == 1 and not stack_ndim:
+        split = sharding.split_like(weight, in_axes[0], fmt, layout)
+        quantized, extremes = _round_pieces(weight, fmt, in_axes, layout, split, mesh)
+    else:
+        quantized, extremes = _round(weight, fmt, in_axes, stack_ndim, layout)
     if not isinstance(extremes, jax.core.Tracer):
-        _check_magnitudes(np.asarray(extremes), name)
+        _check_magnitudes(sharding.to_host(extremes), name)
     return quantized
 
 
@@ -132,6 +139,21 @@ def _round(
 
     blocks = lax.map(one_block, jnp.arange(math.prod(stack) * panels // step))
     return jax.tree.map(lambda leaf: leaf.reshape(*stack, -1, *leaf.shape[2:]), blocks)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def _round_pieces(
+    weight: Array, fmt: Format, in_axes: tuple[int], layout: packing.Layout, split: Split, mesh: Any
+) -> tuple[QuantizedArray, Array]:
+    """Each device rounds its own piece of a matrix."""
+    pieces, extremes = jax.shard_map(
+        lambda piece: _round(piece, fmt, in_axes, 0, layout),
+        mesh=mesh,
+        in_specs=sharding.dense_spec(split, in_axes[0]),
+        out_specs=(sharding.leaf_spec(split), jax.P(mesh.axis_names)),
+        check_vma=False,
+    )(weight)
+    return dataclasses.replace(pieces, weight_shape=weight.shape, split=split), extremes
 
 
 def _round_panels(

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxint4.models.attention import LayerCache, attend, attend_cached
+from jaxint4.models.attention import LayerCache
 from jaxint4.models.config import BlockConfig, Norm
+from jaxint4.models.sharded import attend, attend_cached
 from jaxint4.ops.matmul import matmuls
 from jaxint4.ops.product import Weight
 

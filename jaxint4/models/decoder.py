@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxint4.core.array import QuantizedArray
@@ -16,10 +17,12 @@ from jaxint4.core.format import Format
 from jaxint4.core.lora import LoraArray
 from jaxint4.core.nearest import quantize_array
 from jaxint4.core.packing import default_platform
-from jaxint4.models.attention import LayerCache, empty_cache
+from jaxint4.core.sharding import by_sequence, placed_mesh
+from jaxint4.models.attention import LayerCache
 from jaxint4.models.block import Block, Linear, rms_norm
 from jaxint4.models.config import Config
 from jaxint4.models.files import Files
+from jaxint4.models.sharded import empty_cache
 from jaxint4.ops.matmul import matmul
 from jaxint4.ops.product import Weight
 
@@ -64,6 +67,11 @@ class Model:
     def head(self) -> Weight:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
+    @property
+    def mesh(self) -> Mesh | None:
+        """What the weights are spread over; None on one device, and under `jit`."""
+        return placed_mesh(self.norm)
+
     def hidden(
         self,
         tokens: Any,
@@ -99,8 +107,8 @@ class Model:
         return self.final_norm(x), tuple(written)
 
     def empty_cache(self, batch: int, slots: int) -> Cache:
-        blocks = self.config.blocks
-        return tuple(empty_cache(block.attention, batch, slots, self.dtype) for block in blocks)
+        layers = (block.attention for block in self.config.blocks)
+        return tuple(empty_cache(layer, batch, slots, self.dtype, self.mesh) for layer in layers)
 
     def embed(self, tokens: Array) -> Array:
         return _look_up(self.embed_tokens, tokens, self.config.embedding_scale, self.dtype)
@@ -200,4 +208,4 @@ def default_dtype(weights: np.dtype) -> np.dtype:
 def _look_up(table: Weight, tokens: Array, scale: float, dtype: np.dtype) -> Array:
     rows = table.take(tokens) if isinstance(table, QuantizedArray | LoraArray) else table[tokens]
     known = (tokens >= 0) & (tokens < table.shape[0])
-    return jnp.where(known[..., None], rows.astype(dtype) * scale, jnp.nan)
+    return by_sequence(jnp.where(known[..., None], rows.astype(dtype) * scale, jnp.nan))

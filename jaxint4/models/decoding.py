@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxint4.core.packing import default_platform
+from jaxint4.core.sharding import place, replicated
 from jaxint4.models.decoder import Cache, Model
 from jaxint4.models.sampling import NOT_FINITE, Sampler
 
@@ -56,7 +57,7 @@ def decode(
     yield _read(tokens)  # before the step compiles
 
     leaves, tree = jax.tree.flatten(model)  # once, not on every call
-    positions = jnp.asarray(lengths)
+    positions = place(jnp.asarray(lengths), model.mesh)
     for step in range(1, steps):
         cache, memory.cache, previous = memory.cache, (), tokens
         logits, positions, memory.cache = _decode_step(tree, leaves, tokens, positions, cache)
@@ -120,7 +121,7 @@ def _decode_step(
 ) -> tuple[Array, Array, Cache]:
     model = tree.unflatten(leaves)
     hidden, cache = model.step(tokens[:, None], positions[:, None], cache)
-    return model.logits(hidden[:, 0]), positions + 1, cache
+    return model.logits(hidden[:, 0]), replicated(positions + 1), cache
 
 
 def _read(tokens: Array) -> np.ndarray:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxint4.core.sharding import replicated
+
 NOT_FINITE = -1  # the token for a row whose logits hold NaN or infinity
 
 
@@ -91,4 +93,4 @@ def _keep_largest(weights: Array, mass: Array, enough: Array | int) -> Array:
 def _first(chosen: Array, logits: Array) -> Array:
     """The first chosen index. XLA's CPU code for a float minimum is 8 times as fast as argmax."""
     index = jnp.where(chosen, jnp.arange(chosen.shape[1], dtype=jnp.float32), jnp.inf)
-    return jnp.where(jnp.isfinite(logits), index, NOT_FINITE).min(-1).astype(jnp.int32)
+    return replicated(jnp.where(jnp.isfinite(logits), index, NOT_FINITE).min(-1).astype(jnp.int32))

@@ -82,7 +82,7 @@ def matmuls(x: Array, weights: Sequence[Weight]) -> list[Array]:
     products = {_product(x, weight, False, None) for weight in weights}
     kinds = {
         (w.format, w.layout, w.scales.dtype)
-        if isinstance(w, QuantizedArray) and w.ndim == 2 and w.order is None
+        if isinstance(w, QuantizedArray) and w.ndim == 2 and w.order is None and not any(w.split)
         else None
         for w in weights
     }

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxint4.ops import dispatch, xla
+from jaxint4.ops import dispatch, sharded, xla
 from jaxint4.ops.product import Product, Weight
 
 product_p = Primitive("jaxint4_matmul")
@@ -49,21 +49,39 @@ def _evaluate(*operands: Array, **params: Any) -> Array:
 @product_p.def_abstract_eval
 def _result_type(x: Any, *leaves: Any, tree: Any, product: Product, **_: Any) -> Any:
     columns = sum(map(product.columns, tree.unflatten(leaves)))
-    sharding = x.sharding.update(spec=jax.P(x.sharding.spec[0], None))
+    mesh = next((a.sharding.mesh for a in (x, *leaves) if a.sharding.mesh.size), x.sharding.mesh)
+    sharding = x.sharding.update(mesh=mesh, spec=jax.P(x.sharding.spec[0], None))
     return x.update(
         shape=(x.shape[0], columns), dtype=product.out_dtype, weak_type=False, sharding=sharding
     )
 
 
+def _lowering(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
+    # An array that was moved from a mesh to one device keeps that mesh in its type.
+    alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
+    rule = mlir.lower_fun(functools.partial(_lower, platform, alone), multiple_results=False)
+    return rule(context, *operands, **params)
+
+
 def _lower(
-    platform: str, x: Array, *leaves: Array, tree: Any, product: Product, implementation: str | None
+    platform: str,
+    alone: bool,
+    x: Array,
+    *leaves: Array,
+    tree: Any,
+    product: Product,
+    implementation: str | None,
 ) -> Array:
     weights = tree.unflatten(leaves)
     if x.size == 0:
         return jnp.zeros((len(x), sum(map(product.columns, weights))), product.out_dtype)
+    local = functools.partial(dispatch.multiply, platform=platform, implementation=implementation)
+    named = implementation in dispatch.KERNELS
     # The caller's stricter settings are for the caller's code.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return dispatch.multiply(x, weights, product, platform, implementation)
+        if alone:
+            return local(x, weights, product)
+        return sharded.multiply(x, weights, product, local=local, named=named)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
@@ -119,5 +137,4 @@ ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.primitive_batchers[product_p] = _batch
 for _target, _platform in {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu", None: "this device"}.items():
-    _rule = mlir.lower_fun(functools.partial(_lower, _platform), multiple_results=False)
-    mlir.register_lowering(product_p, _rule, platform=_target)
+    mlir.register_lowering(product_p, functools.partial(_lowering, _platform), platform=_target)

@@ -72,7 +72,9 @@ def describe(x: Array, weight: QuantizedArray, product: Product) -> Problem:
         panels=-(-weight.outputs // LANES),
         slabs=slabs,
         bits=fmt.bits,
-        group=slabs * SLAB if fmt.group_count(weight.inputs) == 1 else fmt.group_length(weight.inputs),
+        group=slabs * SLAB
+        if fmt.group_count(weight.inputs) == 1
+        else fmt.group_length(weight.inputs),
         levels=fmt.levels,
         has_zeros=weight.zeros is not None,
         scale_dtype=weight.scales.dtype,

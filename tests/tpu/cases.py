@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxint4 as j4
-from jaxint4.core import packing
-from jaxint4.core.array import QuantizedArray
 from jaxint4.ops import tpu
 from jaxint4.ops.product import Product
 from pallas_kernels.tpu.plan import plan_for
@@ -84,21 +82,3 @@ CASES = [
     Case(F("int8", 64), (5, 330, 130), blocks=RAGGED, dtype=jnp.float32),
     Case(F("int8", None, True), (17, 65, 3), True),
 ]
-
-
-def abstract_weight(inputs, outputs, fmt):
-    """A weight's shapes in the TPU's layout, without tracing `quantize`."""
-    panels, groups = -(-outputs // 128), packing.padded_groups(inputs, fmt, "lanes")
-    words, rows = packing.padded_inputs(inputs, "lanes") * fmt.bits // 32, -(-groups // 4)
-    leaf = jax.ShapeDtypeStruct
-    return QuantizedArray(
-        leaf((panels, words, 128), jnp.uint32),
-        leaf((panels, groups, 128), jnp.uint8 if fmt.double_quant else jnp.bfloat16),
-        leaf((panels, rows, 128), f"uint{4 * fmt.bits}") if fmt.has_zero_points else None,
-        leaf((panels, 2 * rows), jnp.float32) if fmt.double_quant else None,
-        fmt,
-        (inputs, outputs),
-        (0,),
-        np.dtype(jnp.bfloat16),
-        "lanes",
-    )

@@ -13,7 +13,9 @@ import jaxint4 as j4
 from jaxint4.ops import tpu
 from tests.tpu.cases import CASES, Case
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter needs a CPU")
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="the interpreter needs a CPU"
+)
 
 
 def interpret(case, x, weight):

@@ -1,0 +1,15 @@
+"""Keeping the processes of a `jax.distributed` job in step. With one process, these do nothing."""
+
+import jax
+
+
+def is_leader() -> bool:
+    """Whether this is the process that writes what only one should."""
+    return jax.process_index() == 0
+
+
+def wait_for_all(name: str) -> None:
+    if jax.process_count() > 1:
+        from jax.experimental.multihost_utils import sync_global_devices
+
+        sync_global_devices(name)
