@@ -2,10 +2,13 @@
 
 import sys
 
+import jax
+
 from jaxint4.checkpoints.loading import load_tokenizer
 from jaxint4.cli import options
 from jaxint4.cli.answer import answer
 from jaxint4.cli.console import note
+from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.models.decoding import Memory
 from jaxint4.models.generation import encode_prompt
 from jaxint4.models.sampling import Sampler, check_count
@@ -21,6 +24,7 @@ def chat(
     seed: options.Seed = 0,
     system: options.System = None,
     dtype: options.Dtype = None,
+    mesh: MeshSizes = None,
     as_json: options.Json = False,
 ) -> None:
     """Hold a conversation, one line a turn. /clear starts again; /exit or Ctrl-D ends it."""
@@ -29,7 +33,10 @@ def chat(
     tokenizer = load_tokenizer(name)
     if tokenizer.chat_template is None:
         raise ValueError(f"{name} has no chat template. Use an instruct model, or `generate`.")
-    model = options.load_model(name, dtype, adapter=adapter)
+    devices = open_mesh(mesh)
+    if jax.process_count() > 1:
+        raise ValueError("chat reads one terminal, so it runs in one process. Use `generate`.")
+    model = options.load_model(name, dtype, adapter=adapter, mesh=devices)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
     while (line := _ask()) != "/exit":
         if line == "/clear":

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from jaxint4.checkpoints.loading import load_tokenizer
 from jaxint4.cli import options
 from jaxint4.cli.console import progress_bar, show, show_json
+from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.models.tokenizer import Tokenizer
 from jaxint4.reports import evaluation
 from jaxint4.reports.text import table
@@ -28,6 +29,7 @@ def evaluate(
     window: Annotated[int, Option(min=2, help="Tokens scored together.")] = evaluation.WINDOW,
     max_tokens: Annotated[int | None, Option(min=2, help="Score this many of each file.")] = None,
     dtype: options.Dtype = None,
+    mesh: MeshSizes = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity on each file, and the distance from a reference model."""
@@ -37,8 +39,9 @@ def evaluate(
         other = load_tokenizer(reference)
         if any(_encode(path, other)[:max_tokens] != ids for path, ids in texts.items()):
             raise ValueError(f"{name} and {reference} have different tokenizers.")
-    model = options.load_model(name, dtype)
-    original = None if reference is None else options.load_model(reference, dtype)
+    devices = open_mesh(mesh)
+    model = options.load_model(name, dtype, mesh=devices)
+    original = None if reference is None else options.load_model(reference, dtype, mesh=devices)
 
     results = {}
     for path, ids in texts.items():

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from jaxint4.cli import options
 from jaxint4.cli.answer import answer
+from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.models.generation import Prompt, encode_prompt
 from jaxint4.models.sampling import Sampler, check_count
 from jaxint4.models.tokenizer import Tokenizer
@@ -23,6 +24,7 @@ def generate(
     system: options.System = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no template.")] = False,
     dtype: options.Dtype = None,
+    mesh: MeshSizes = None,
     as_json: options.Json = False,
 ) -> None:
     """Stream the answer to one prompt."""
@@ -30,7 +32,7 @@ def generate(
     check_count(max_new_tokens, "--max-new-tokens", least=0)
     if raw and system is not None:
         raise ValueError("--system needs the chat template, which --raw leaves out.")
-    model = options.load_model(name, dtype, adapter=adapter)
+    model = options.load_model(name, dtype, adapter=adapter, mesh=open_mesh(mesh))
     tokenizer = Tokenizer(model.files)
     asked: Prompt = prompt
     if system is not None:

@@ -13,3 +13,12 @@ def wait_for_all(name: str) -> None:
         from jax.experimental.multihost_utils import sync_global_devices
 
         sync_global_devices(name)
+
+
+def in_any(flag: bool) -> bool:
+    """Whether the flag is set in any process. All must ask."""
+    if jax.process_count() == 1:
+        return flag
+    from jax.experimental.multihost_utils import process_allgather
+
+    return bool(process_allgather(flag).any())

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from jaxint4.core.processes import is_leader
 from jaxint4.finetune.state import Record
 
 METRICS, PLOT = "metrics.jsonl", "loss.png"
@@ -56,6 +57,8 @@ def display(total: int | None, enabled: bool | None) -> Iterator[Callable[[Recor
 
 
 def write_metrics(folder: Path, records: Sequence[Record], *, append: bool = False) -> None:
+    if not is_leader():
+        return
     text = "".join(json.dumps(record) + "\n" for record in records if len(record) > 1)
     if append:
         with (folder / METRICS).open("a") as file:
@@ -65,6 +68,8 @@ def write_metrics(folder: Path, records: Sequence[Record], *, append: bool = Fal
 
 
 def write_plot(folder: Path, records: Sequence[Record]) -> None:
+    if not is_leader():
+        return
     from matplotlib.figure import Figure  # not pyplot, which keeps global state
 
     figure = Figure(figsize=(7, 4), layout="constrained")

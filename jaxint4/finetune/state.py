@@ -15,6 +15,8 @@ from jax import Array
 from jaxint4.checkpoints import native
 from jaxint4.checkpoints.loading import load
 from jaxint4.checkpoints.saving import save
+from jaxint4.core.processes import is_leader, wait_for_all
+from jaxint4.core.sharding import place, placed_mesh
 
 Record = dict[str, float]
 
@@ -47,7 +49,7 @@ def write(state: State, folder: Path, identity: dict[str, Any]) -> None:
     """Adds a checkpoint, and only then removes the older ones."""
     path = folder / f"step-{state.step}"
     if not (path / native.MANIFEST).exists():
-        shutil.rmtree(path, ignore_errors=True)
+        remove([path] if path.exists() else [])
         leaves = jax.tree.leaves((state.trainable, state.optimizer))
         # Orbax's time goes by the number of arrays, so they travel as one.
         arrays = np.concatenate(list(map(native.raw_bytes, leaves)))
@@ -57,9 +59,11 @@ def write(state: State, folder: Path, identity: dict[str, Any]) -> None:
 
 
 def remove(paths: list[Path]) -> None:
-    for path in paths:
+    wait_for_all("listed")
+    for path in paths if is_leader() else []:
         (path / native.MANIFEST).unlink(missing_ok=True)  # first, so that no remnant ever loads
         shutil.rmtree(path)
+    wait_for_all("removed")
 
 
 def read(start: State, folder: Path, identity: dict[str, Any]) -> State:
@@ -93,4 +97,6 @@ def _like(leaf: Array, data: np.ndarray) -> Array:
         words = _like(jax.random.key_data(leaf), data)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
     array = data.view(leaf.dtype).reshape(leaf.shape)
+    if mesh := placed_mesh(leaf):
+        return place(array, mesh, leaf.sharding.spec)  # type: ignore[attr-defined]
     return jnp.array(array, device=leaf.sharding if leaf.committed else None)

@@ -26,7 +26,8 @@ from jaxint4.checkpoints.folder import check_destination
 from jaxint4.core.adapters import combine, partition, with_dropout
 from jaxint4.core.lora import is_lora
 from jaxint4.core.paths import Patterns
-from jaxint4.finetune import history, state
+from jaxint4.core.processes import in_any
+from jaxint4.finetune import history, spread, state
 from jaxint4.finetune.heap import kept_heap
 from jaxint4.finetune.loss import in_training_dtype, next_token_loss, weighted_mean
 from jaxint4.finetune.state import Record, State
@@ -91,7 +92,12 @@ class Trainer:
             raise TypeError("A tree that is not a loaded model needs a loss, and takes no dtype.")
         self._start, self._frozen = partition(model, include)
         self._optimizer = optax.with_extra_args_support(optimizer)
-        self._update = jax.jit(functools.partial(_update, self._optimizer), donate_argnums=(0, 1))
+        self._mesh, placed = spread.mesh_of(model), None
+        if self._mesh:
+            self._start = spread.on_mesh(self._start, self._mesh)
+            placed = spread.shardings(self._first_state())
+        update = functools.partial(_update, self._optimizer)
+        self._update = jax.jit(update, donate_argnums=(0, 1), out_shardings=placed)
         self._score, self._gradient = _functions(loss, remat, _has_dropout(model))
         self._folder = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser()
         self._every, self._accumulate, self._progress = checkpoint_every, accumulate, progress
@@ -124,8 +130,7 @@ class Trainer:
         if isinstance(batches, Sized):
             steps = min(steps or math.inf, -(-len(batches) // size))  # type: ignore[assignment]
         held_out = None if held_out is None else list(held_out)
-        trainable = jax.tree.map(jnp.copy, self._start)  # steps overwrite it in place
-        now = State(trainable, jax.tree.map(jnp.array, self._optimizer.init(trainable)))
+        now = State(*self._first_state())
         stream = iter(batches)
         with self._opened(now, size) as (now, save), kept_heap():
             skipped = itertools.islice(stream, now.batches)
@@ -142,6 +147,11 @@ class Trainer:
         if isinstance(trained, Model):
             return dataclasses.replace(trained, dtype=self._model.dtype)
         return trained
+
+    def _first_state(self) -> tuple[Any, Any]:
+        trainable = jax.tree.map(jnp.copy, self._start)  # steps overwrite it in place
+        held = jax.tree.map(jnp.array, self._optimizer.init(trainable))
+        return trainable, spread.on_mesh(held, self._mesh)
 
     def _run(
         self,
@@ -182,9 +192,10 @@ class Trainer:
             started = time.perf_counter()
             gradient, weight, record = self._accumulated(now, window)
             seconds = time.perf_counter() - started
-            if signals or (now.step and now.step % self._every == 0):
+            stopping = in_any(bool(signals))
+            if stopping or (now.step and now.step % self._every == 0):
                 save(now)
-            if signals:
+            if stopping:
                 raise KeyboardInterrupt
             started = time.perf_counter()
             now = self._stepped(now, window, gradient, weight, record)
@@ -203,7 +214,7 @@ class Trainer:
 
     def _accumulated(self, now: State, window: tuple[Any, ...]) -> tuple[Any, float, Record]:
         """Returns the sum of the batches' gradients times their weights, and the weights' sum."""
-        total, scores = None, []
+        total, scores, window = None, [], spread.side_by_side(window, self._mesh)
         for index, batch in enumerate(window, now.batches):
             key = jax.random.fold_in(jax.random.key(self._seed), index)
             (_, score), gradient = self._gradient(now.trainable, self._frozen, batch, key)
@@ -265,10 +276,11 @@ class Trainer:
             "seed": self._seed,
         }
         try:
-            lock = filelock.FileLock(saved / ".lock").acquire(blocking=False)
+            lock = filelock.FileLock(saved / f".lock{jax.process_index() or ''}")
+            held = lock.acquire(blocking=False)
         except filelock.Timeout:
             raise FileExistsError(f"Another run is training in {folder}.") from None
-        with lock:
+        with held:
             now = state.read(start, saved, identity)
             history.write_metrics(folder, now.history)
             try:

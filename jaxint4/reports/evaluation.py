@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxint4.core.sharding import to_host
 from jaxint4.models.decoder import Model
 from jaxint4.models.sampling import check_count
 
@@ -64,7 +65,7 @@ def evaluate(
         targets = np.where(np.arange(len(row)) < length - 1, np.roll(row, -1), -1)
         for part in (slice(at, at + _ROWS) for at in range(0, length - 1, _ROWS)):
             logits = [one.logits(state[part]) for one, state in zip(models, states, strict=True)]
-            sums.append(np.asarray(_score(targets[part], *logits), np.float64))
+            sums.append(to_host(_score(targets[part], *logits)).astype(np.float64))
         if progress:
             progress(done, len(rows))
 
