@@ -15,6 +15,7 @@ from jaxint4.ops.matmul import explain, matmul
 # Imported on first use, so that `import jaxint4` costs little more than `import jax`.
 # Each is "module:attribute" or a module, and is repeated below for type checkers.
 _LAZY = {
+    "Card": "jaxint4.checkpoints.card:Card",
     "Frozen": "jaxint4.core.variables:Frozen",
     "Int4Dense": "jaxint4.nn.nnx:Int4Dense",
     "linen": "jaxint4.nn.linen",
@@ -37,6 +38,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from jaxint4.calibration.pipeline import calibrate
+    from jaxint4.checkpoints.card import Card
     from jaxint4.checkpoints.loading import load, load_tokenizer
     from jaxint4.checkpoints.saving import save, save_adapter
     from jaxint4.core.variables import Frozen
@@ -65,6 +67,7 @@ else:
 __all__ = [
     "INT4",
     "NF4",
+    "Card",
     "Batches",
     "Format",
     "Frozen",

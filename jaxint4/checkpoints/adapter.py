@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxint4.checkpoints import native, tensors
+from jaxint4.checkpoints.foreign import packed
 from jaxint4.checkpoints.source import Source
 from jaxint4.core.array import is_quantized
 from jaxint4.core.format import Format
@@ -77,7 +78,7 @@ def is_rounded(source: Source) -> bool:
     """Whether a checkpoint holds quantized weights."""
     if _has_manifest(source):
         return '"quantized":' in json.dumps(native.read_manifest(source).tree)
-    return bool(source.files().json("config.json").get("quantization_config"))
+    return packed.read_settings(source) is not None
 
 
 def kernel_format(model: Model) -> Format | None:

@@ -1,55 +1,74 @@
 """The float layout that transformers reads and writes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint4.checkpoints.names import module_name, tensor_name
 from jaxint4.checkpoints.source import Source
-from jaxint4.checkpoints.tensors import Tensors, write_tensors
+from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors, write_tensors
+from jaxint4.core.array import is_quantized
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees import dequantize, named_leaves
 from jaxint4.models.decoder import Model
-
-_FLOATS = ("F32", "BF16", "F16")
-_MLP = ("gate_proj", "up_proj", "down_proj")
-
-
-def tensor_name(path: str) -> str:
-    """Returns transformers' name for a weight.
-
-    Example:
-        >>> tensor_name("layers/3/q_proj/kernel")
-        'model.layers.3.self_attn.q_proj.weight'
-    """
-    if not path.startswith("layers/"):
-        return "lm_head.weight" if path == "lm_head" else f"model.{path}.weight"
-    _, index, module, *leaf = path.split("/")
-    parent = "mlp." if module in _MLP else "" if module.endswith("layernorm") else "self_attn."
-    return f"model.layers.{index}.{parent}{module}.{'bias' if leaf == ['bias'] else 'weight'}"
 
 
 def open_weights(source: Source, shapes: dict[str, tuple[int, ...]]) -> Callable[[str], np.ndarray]:
     """Checks the files against the shape wanted at each path, and returns a reader of paths."""
     tensors = Tensors(source)
-    found = tensors.shapes()
-    wanted = {
-        tensor_name(path): shape[::-1] if path.endswith("kernel") else shape
+    check_tensors(tensors, source, specs(shapes))
+    return lambda path: read(tensors, path)
+
+
+def specs(shapes: dict[str, tuple[int, ...]]) -> dict[str, Spec]:
+    return {
+        tensor_name(path): (shape[::-1] if path.endswith("kernel") else shape, FLOATS)
         for path, shape in shapes.items()
     }
-    if missing := [name for name in wanted if name not in found]:
-        raise ValueError(f"{source} lacks weights that its config needs: {list_names(missing)}.")
-    for name, shape in wanted.items():
-        if found[name] != shape:
-            raise ValueError(f"{name} has shape {found[name]}, but config.json implies {shape}.")
-        if (kind := tensors.type_name(name)) not in _FLOATS:
-            raise ValueError(f"{name} has type {kind}; a float model holds {', '.join(_FLOATS)}.")
 
+
+def read(tensors: Tensors, path: str) -> np.ndarray:
+    tensor = tensors[tensor_name(path)]
+    return tensor.T if path.endswith("kernel") else tensor
+
+
+def check_tensors(
+    tensors: Tensors,
+    source: Source,
+    wanted: Mapping[str, Spec],
+    reasons: Mapping[str, str] | None = None,
+    unused: Collection[str] = (),
+    config: str = "config.json",
+) -> None:
+    """Refuses files whose headers differ from what is wanted.
+
+    Args:
+        reasons: By tensor, the settings that its shape follows from.
+        unused: Further tensors that the files may hold.
+    """
+    found = tensors.shapes()
     # Older files also hold the rotary frequencies, or a second copy of a tied head.
-    extra = {name for name in found.keys() - wanted if not name.endswith("rotary_emb.inv_freq")}
-    if (head := tensor_name("lm_head")) in extra:
-        if not np.array_equal(tensors[head], tensors[tensor_name("embed_tokens")]):
+    extra = found.keys() - wanted.keys() - set(unused)
+    extra = {name for name in extra if not name.endswith("rotary_emb.inv_freq")}
+    if missing := [name for name in wanted if name not in found]:
+        instead = f" It has instead: {list_names(sorted(extra))}." if extra else ""
+        raise ValueError(
+            f"{source} lacks weights that its config needs: {list_names(missing)}.{instead}"
+        )
+    for name, (shape, types) in wanted.items():
+        if found[name] != shape:
+            reason = (reasons or {}).get(name, "")
+            raise ValueError(
+                f"{name} has shape {found[name]}, but {config} implies {shape}{reason}."
+            )
+        if (kind := tensors.type_name(name)) not in types:
+            raise ValueError(f"{name} has type {kind}, but must be {' or '.join(types)}.")
+    head, embedding = map(tensor_name, ("lm_head", "embed_tokens"))
+    if head in extra and embedding in wanted:
+        if not np.array_equal(tensors[head], tensors[embedding]):
             raise ValueError(f"config.json ties {head} to the embedding, but the two differ.")
         extra.remove(head)
     if extra:
@@ -57,26 +76,36 @@ def open_weights(source: Source, shapes: dict[str, tuple[int, ...]]) -> Callable
             f"{source} has weights that its config lacks: {list_names(sorted(extra))}."
         )
 
-    def read(path: str) -> np.ndarray:
-        tensor = tensors[tensor_name(path)]
-        return tensor.T if path.endswith("kernel") else tensor
 
-    return read
+def float_type(model: Model) -> np.dtype:
+    """The type that holds all of a model's matrices."""
+    return jnp.result_type(*{x.value.dtype for x in named_leaves(model) if x.value.ndim == 2})
 
 
-def write(model: Model, folder: Path) -> None:
-    """Writes the weights, each dequantized to the type that it had."""
-    if not isinstance(model, Model):
-        raise TypeError("The dense layout holds a loaded model. Save other trees as 'native'.")
-    leaves = named_leaves(model)
-    dtype = jnp.result_type(*{leaf.value.dtype for leaf in leaves if leaf.value.ndim == 2})
+def write(
+    model: Model,
+    folder: Path,
+    quantization: dict[str, Any] | None = None,
+    packed: Callable[[str], dict[str, Any]] | None = None,
+) -> None:
+    """Writes the weights, each dequantized to the type that it had.
 
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for leaf in leaves:
-            value, path = dequantize(leaf.value), leaf.names[0]
-            yield tensor_name(path), np.asarray(value.T if path.endswith("kernel") else value)
+    Args:
+        quantization: For config.json, if the quantized layers are to stay packed.
+        packed: Then gives each such module's tensors.
+    """
 
-    write_tensors(folder, tensors())
+    def tensors() -> Iterator[tuple[str, Any]]:
+        for leaf in named_leaves(model):
+            path, module = leaf.names[0], module_name(leaf.names[0])
+            if packed and is_quantized(leaf.value):
+                yield from ((f"{module}.{name}", part) for name, part in packed(module).items())
+            else:
+                value = dequantize(leaf.value)
+                yield tensor_name(path), value.T if path.endswith("kernel") else value
+
+    write_tensors(folder, ((name, np.asarray(value)) for name, value in tensors()))
     settings = model.files.json("config.json")
-    types = dict.fromkeys({"dtype"} | settings.keys() & {"torch_dtype"}, dtype.name)
-    model.files.with_json("config.json", settings | types).write(folder)
+    settings |= dict.fromkeys({"dtype"} | settings.keys() & {"torch_dtype"}, float_type(model).name)
+    settings |= {"quantization_config": quantization} if quantization else {}
+    model.files.with_json("config.json", settings).write(folder)

@@ -7,18 +7,21 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxint4.checkpoints import native, tensors
+from jaxint4.checkpoints import card, native, tensors
+from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.core.processes import is_leader, wait_for_all
 from jaxint4.models import files
 
 _STAGING, _LOCK = ".jaxint4-saving", ".jaxint4-lock"
-_OWN = (*files.NAMES, *tensors.PATTERNS, native.ARRAYS, native.MANIFEST)
-_WEIGHTS = (tensors.SINGLE, tensors.INDEX, native.MANIFEST)
+_FOREIGN = (*packed.SIDE_FILES, peft.CONFIG, peft.WEIGHTS, peft.BASE)
+_OWN = (*files.NAMES, *tensors.PATTERNS, native.ARRAYS, native.MANIFEST, *_FOREIGN)
+_WEIGHTS = (tensors.SINGLE, tensors.INDEX, native.MANIFEST, peft.WEIGHTS)
 
 
 def own_entries(folder: Path) -> list[Path]:
     """What a save would replace. The entry that marks a whole checkpoint comes last."""
     entries = [path for pattern in _OWN for path in folder.glob(pattern)]
+    entries += filter(card.is_ours, (folder / name for name in card.NAMES))
     return sorted(entries, key=lambda path: path.name in _WEIGHTS)
 
 

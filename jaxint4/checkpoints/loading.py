@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxint4.checkpoints import adapter as adapters
 from jaxint4.checkpoints import dense, native, sharded, tensors
+from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.source import Location, Source, locate
 from jaxint4.checkpoints.weights import prepare
 from jaxint4.core.format import Format
@@ -46,8 +47,8 @@ def load(
             CPU, where they are float32.
         format: Quantize each linear layer as it is read.
         mesh: Spread the weights over its axes "data" and "model"; see `make_mesh`.
-        adapter: A folder from `finetune` or `save_adapter`, to put on this base. Given as the
-            location instead, it finds its own base.
+        adapter: A folder from `finetune`, `save_adapter` or PEFT, to put on this base. Given as
+            the location instead, it finds its own base.
         skip: Globs for layers to leave unquantized, such as "layers/0" or "down_proj".
         head_format: Quantize the embedding and the output head too, as with `Format("int8")`.
         like: For a plain tree: one with the same paths, whose containers the result takes.
@@ -60,13 +61,14 @@ def load(
         raise ValueError("skip names layers to leave unquantized, so it needs a format.")
     dtype, mesh = _float_type(dtype), None if mesh is None else check_mesh(mesh)
     source = locate(location, [native.MANIFEST, tensors.INDEX])
-    manifest = native.read_manifest(source) if (source.folder / native.MANIFEST).exists() else None
-    if adapter is not None or (manifest and manifest.kind == adapters.KIND):
+    manifest = _manifest(source)
+    if adapter is not None or peft.is_adapter(source) or adapters.is_adapter(source):
         if skip or head_format or like is not None:
             raise ValueError("An adapter needs its base as it was: no skip, head_format or like.")
         folder = source if adapter is None else locate(adapter, [native.MANIFEST])
         base = None if adapter is None else source
-        return _load_adapted(folder, base, dtype, format, mesh=mesh, progress=progress)
+        read_adapted = _load_peft if peft.is_adapter(folder) else _load_adapted
+        return read_adapted(folder, base, dtype, format, mesh=mesh, progress=progress)
     if manifest and manifest.kind == "tree":
         if dtype is not None or head_format:
             raise ValueError(f"{source} holds a plain tree; dtype and head_format are for models.")
@@ -76,19 +78,34 @@ def load(
         return quantize(tree, format, skip=skip) if format else tree
     if like is not None:
         raise ValueError(f"{source} holds a model; like is for plain trees.")
+    return _load_model(source, dtype, format, mesh, skip, head_format, progress)
 
-    files = source.files()
+
+def _load_model(
+    source: Source,
+    dtype: np.dtype | None,
+    fmt: Format | None,
+    mesh: Mesh | None,
+    skip: Patterns = (),
+    head_format: Format | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Model:
+    files, manifest = source.files(), _manifest(source)
     if files.text("config.json") is None:
         raise FileNotFoundError(f"{source} is not a checkpoint: it has no config.json.")
     settings = files.json("config.json")
     config = parse_config(settings)
     shapes = weight_shapes(config)
-    formats = _formats(shapes, format, skip, head_format)
+    formats = _formats(shapes, fmt, skip, head_format)
     if manifest:
         read = _open_native(source, manifest, shapes, mesh)
+    elif foreign := packed.read_settings(source):
+        read = packed.open_weights(source, foreign, shapes)
+        settings.pop("quantization_config", None)  # it describes the files, not the model
+        files = files.with_json("config.json", settings)
     else:
-        read = _open(source, settings, shapes)
-        if mesh and not settings.get("quantization_config"):
+        read = dense.open_weights(source, shapes)
+        if mesh:
             read = sharded.float_reader(source, shapes, formats, mesh)
 
     weights = {}
@@ -109,7 +126,7 @@ def load(
 def load_base(location: Location, fmt: Format | None, **options: Any) -> tuple[Model, Source]:
     """Returns a model to put adapters on, rounded to `fmt` unless it is quantized already."""
     source = locate(location, [native.MANIFEST, tensors.INDEX])
-    if adapters.is_adapter(source):
+    if adapters.is_adapter(source) or peft.is_adapter(source):
         raise ValueError(f"{source} holds an adapter, not a base. Merge it first.")
     model = load(location, format=None if adapters.is_rounded(source) else fmt, **options)
     if not isinstance(model, Model):
@@ -135,9 +152,39 @@ def _load_adapted(
     return adapters.attach(model, adapter.weights)
 
 
+def _load_peft(
+    folder: Source, base: Source | None, dtype: np.dtype | None, fmt: Format | None, **options: Any
+) -> Model:
+    settings = peft.read_settings(folder)
+    base = locate(base or peft.find_base(folder, settings), [native.MANIFEST, tensors.INDEX])
+    manifest = _manifest(base)
+    if (manifest and manifest.kind != "model") or (base != folder and peft.is_adapter(base)):
+        raise ValueError(f"{base} holds an adapter or a plain tree, not a base.")
+    model = _load_model(base, dtype, fmt, **options)
+    model = dataclasses.replace(model, files=peft.with_tokenizer(model.files, folder))
+    return adapters.attach(model, peft.read(folder, settings, model))
+
+
+def base_of_adapter(source: Source) -> Source | None:
+    """Returns where an adapter's base is, or None for any other checkpoint."""
+    if peft.is_adapter(source):
+        return peft.find_base(source, peft.read_settings(source))
+    return locate(adapters.read(source).base) if adapters.is_adapter(source) else None
+
+
 def load_tokenizer(location: Location) -> Tokenizer:
     """Returns the tokenizer in a folder or a hub repository."""
-    return Tokenizer(locate(location).files())
+    source = locate(location)
+    files = source.files()
+    if peft.is_adapter(source) and files.text("tokenizer.json") is None:
+        files = peft.with_tokenizer(
+            peft.find_base(source, peft.read_settings(source)).files(), source
+        )
+    return Tokenizer(files)
+
+
+def _manifest(source: Source) -> native.Manifest | None:
+    return native.read_manifest(source) if (source.folder / native.MANIFEST).exists() else None
 
 
 def _float_type(dtype: DTypeLike | None) -> np.dtype | None:
@@ -157,16 +204,6 @@ def _formats(
     if not kernels:
         raise ValueError(f"There is nothing to quantize: skip={skip!r} matches every layer.")
     return dict.fromkeys(kernels, fmt) | dict.fromkeys(set(TABLES) - skipped, head_format)
-
-
-def _open(source: Source, settings: dict[str, Any], shapes: Shapes) -> Callable[[str], Any]:
-    if foreign := settings.get("quantization_config"):
-        method = foreign.get("quant_method") if isinstance(foreign, dict) else foreign
-        raise ValueError(
-            f"{source} was quantized with {method!r}, which cannot be read. "
-            "Start from the float model."
-        )
-    return dense.open_weights(source, shapes)
 
 
 def _open_native(

@@ -1,32 +1,49 @@
 """`save`, for every layout."""
 
-from collections.abc import Callable
+import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxint4.checkpoints import adapter, dense, native
+from jaxint4.checkpoints import card as cards
+from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination, staged
+from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.loading import load_base
 from jaxint4.checkpoints.source import Location, Source
 from jaxint4.checkpoints.weights import check_finite
+from jaxint4.core.adapters import without_lora
 from jaxint4.core.lora import is_lora
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.decoder import Model
 from jaxint4.models.families import parse_config
 
-WRITERS: dict[str, Callable[[Any, Path], None]] = {"native": native.write, "dense": dense.write}
+LAYOUTS = ("native", "dense", *packed.LAYOUTS, "peft")
 
 
-def save(tree: Any, folder: Location, layout: str = "native", *, overwrite: bool = False) -> None:
+def save(
+    tree: Any,
+    folder: Location,
+    layout: str = "native",
+    *,
+    overwrite: bool = False,
+    card: Card | None = None,
+    base: Location | None = None,
+) -> None:
     """Writes a model, with its tokenizer, or any pytree. A save that fails changes nothing.
 
     Args:
         tree: A model from `load`; for the native layout, any pytree.
         folder: A new or empty folder.
-        layout: "native", or "dense" for float weights that transformers loads.
+        layout: "native"; "dense" for float weights; "gptq", "awq", "compressed-tensors" or
+            "bitsandbytes" for the same quantized weights, packed as that tool does; or "peft" for
+            the adapters.
         overwrite: Allow a folder in use. A checkpoint in it is replaced; other files stay.
+        card: The base, method and quality to put in the model card.
+        base: For "peft": the folder or hub id where other tools find the base, which is read again
+            as a check. Without it, the base is written too, in a subfolder.
     """
     check_layout(layout)
     if layout != "native" and jax.process_count() > 1:
@@ -34,13 +51,67 @@ def save(tree: Any, folder: Location, layout: str = "native", *, overwrite: bool
             f"Several processes cannot write the {layout!r} layout. Save as 'native', and convert "
             "that in one process."
         )
+    if base is not None and layout != "peft":
+        raise ValueError("base is for the peft layout. To name it in the model card, use card.")
+    if not isinstance(tree, Model) and (layout != "native" or card):
+        raise TypeError(
+            f"Only a loaded model has a card or the {layout} layout. Save it as 'native'."
+        )
     if isinstance(tree, Model):
         if parse_config(tree.files.json("config.json")) != tree.config:
             raise ValueError("The model's config no longer matches the config.json in its files.")
         for leaf in named_leaves(tree):
             check_finite(leaf.names[0], leaf.value)
-    with staged(Path(folder).expanduser().absolute(), overwrite) as staging:
-        WRITERS[layout](tree, staging)
+    folder = Path(folder).expanduser().absolute()
+    with staged(folder, overwrite) as staging:
+        if layout == "peft":
+            notes = _write_peft(tree, staging, folder, base)
+        else:
+            notes = _write(tree, staging, layout)
+        if (card or layout != "native") and jax.process_index() == 0:
+            card = card or Card(None if base is None else str(base))
+            cards.write(cards.render(card, tree, layout, notes), staging, folder)
+
+
+def _write(tree: Any, folder: Path, layout: str) -> list[str]:
+    """Returns notes for the model card."""
+    if layout not in packed.LAYOUTS:
+        (native if layout == "native" else dense).write(tree, folder)
+        return ["The weights are written as floats"] * (layout == "dense")
+    if any(is_lora(leaf.value) for leaf in named_leaves(tree)):
+        raise ValueError(
+            f"The {layout} layout cannot hold adapters without quantizing the model again. These "
+            "hold it as it is: native, peft, dense. Or merge it first."
+        )
+    export = packed.plan(tree, layout)
+    for caution in export.cautions:
+        warnings.warn(f"{caution}.", stacklevel=3)
+    dense.write(tree, folder, export.settings, export.tensors)
+    return export.cautions
+
+
+def _write_peft(model: Model, staging: Path, folder: Path, base: Location | None) -> list[str]:
+    """An adapter is right only on the very weights it was trained on, so other tools need those."""
+    peft.adapters_of(model)
+    if base is None:
+        bare = without_lora(model)
+        layout = min(
+            packed.holders(bare), key=lambda name: name != "compressed-tensors", default="dense"
+        )
+        (staging / peft.BASE).mkdir()
+        notes = _write(bare, staging / peft.BASE, layout)
+        peft.write(model, staging, str(folder / peft.BASE))
+        return [f"The base is in the subfolder {peft.BASE}, in the {layout} layout", *notes]
+    loaded, source = load_base(base, None, mesh=model.mesh)
+    check_apart(folder, source.folder)
+    is_native = (source.folder / native.MANIFEST).exists()
+    if is_native or adapter.fingerprint(loaded) != adapter.fingerprint(model):
+        raise ValueError(
+            f"{source} does not give other tools this model's base. Leave base out, and it is "
+            "written with the adapter."
+        )
+    peft.write(model, staging, str(source))
+    return []
 
 
 def save_adapter(
@@ -70,5 +141,5 @@ def write_adapter(model: Model, folder: Path, base: Source, overwrite: bool) -> 
 
 
 def check_layout(layout: str) -> None:
-    if layout not in WRITERS:
-        raise ValueError(f"layout must be one of {', '.join(WRITERS)}; got {layout!r}.")
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}; got {layout!r}.")

@@ -6,7 +6,7 @@ import jax
 from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 
-from jaxint4.checkpoints.dense import tensor_name
+from jaxint4.checkpoints.names import tensor_name
 from jaxint4.checkpoints.source import Source
 from jaxint4.checkpoints.tensors import Tensors
 from jaxint4.core.format import Format

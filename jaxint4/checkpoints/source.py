@@ -11,7 +11,9 @@ from jaxint4.models.files import Files
 
 Location = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# Small files that hold other tools' settings.
+_MARKS = "adapter_config.json", "quant*_config.json"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Source:
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Downloads these files too, from the same revision."""
-        if self.hub_id:
+        if self.hub_id and patterns:
             _download(self.hub_id, patterns, revision=self.folder.name)
 
     def files(self) -> Files:
@@ -34,16 +36,21 @@ class Source:
         return Files(tuple((path.name, path.read_bytes()) for path in paths if path.is_file()))
 
 
-def locate(location: Location, patterns: Sequence[str] = ()) -> Source:
+def locate(
+    location: Location | Source, patterns: Sequence[str] = (), revision: str | None = None
+) -> Source:
     """Returns the checkpoint, with its small files and those in `patterns` at hand."""
+    if isinstance(location, Source):
+        location.fetch(patterns)
+        return location
     path = Path(location).expanduser()
     if path.is_dir():
         return Source(path.absolute())
     if path.exists():
         raise NotADirectoryError(f"{path} is a file. Give the folder that holds the checkpoint.")
-    if not (isinstance(location, str) and _HUB_ID.fullmatch(location)):
+    if not (isinstance(location, str) and HUB_ID.fullmatch(location)):
         raise FileNotFoundError(f"{path} is neither a folder nor a hub id such as owner/name.")
-    return Source(_download(location, [*files.NAMES, *patterns]), location)
+    return Source(_download(location, [*files.NAMES, *_MARKS, *patterns], revision), location)
 
 
 def _download(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:

@@ -16,14 +16,18 @@ INDEX = "model.safetensors.index.json"
 PATTERNS = (SINGLE, INDEX, "model-*-of-*.safetensors")
 SHARD_BYTES = 1 << 30
 
+# A tensor's shape, and the types that it may have, as the files spell them.
+Spec = tuple[tuple[int, ...], tuple[str, ...]]
+FLOATS = ("F32", "BF16", "F16")
+
 
 class Tensors:
     """Reads tensors one at a time. Opening checks every file's header against its size."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, single: str = SINGLE) -> None:
         self._files: dict[str, safetensors.safe_open] = {}
         self._paths: dict[str, Path] = {}
-        for path in _shards(source):
+        for path in _shards(source, single):
             try:
                 # Mapped pages would count as this process's memory until the whole file closed.
                 file = safetensors.safe_open(path, "numpy", backend="pread")
@@ -36,7 +40,13 @@ class Tensors:
             self._paths |= dict.fromkeys(names, path)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
+        return {name: self.shape(name) for name in self._files}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._files[name].get_slice(name).get_shape())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
 
     def type_name(self, name: str) -> str:
         """The type as the file spells it, such as "BF16"."""
@@ -51,6 +61,15 @@ class Tensors:
             return file.get_slice(name)[index]
 
 
+def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    try:
+        rows = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        safetensors.numpy.save_file(rows, path, {"format": "pt"})
+        path.chmod(path.parent.stat().st_mode & 0o666)  # it is written for its owner alone
+    except safetensors.SafetensorError as error:
+        raise OSError(f"The weights could not be written: {error}") from error
+
+
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
     """Writes tensors as they come, holding one shard at a time."""
     shard: dict[str, np.ndarray] = {}
@@ -58,12 +77,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
     held = total = 0
 
     def flush() -> None:
-        path = folder / str(len(written))
-        try:
-            safetensors.numpy.save_file(shard, path, {"format": "pt"})
-            path.chmod(folder.stat().st_mode & 0o666)  # it is written for its owner alone
-        except safetensors.SafetensorError as error:
-            raise OSError(f"The weights could not be written: {error}") from error
+        write_file(folder / str(len(written)), shard)
         written.append(list(shard))
         shard.clear()
 
@@ -71,7 +85,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
         if shard and held + tensor.nbytes > SHARD_BYTES:
             flush()
             held = 0
-        shard[name] = np.ascontiguousarray(tensor)
+        shard[name] = tensor
         held, total = held + tensor.nbytes, total + tensor.nbytes
     flush()
 
@@ -85,9 +99,9 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
         (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _shards(source: Source) -> list[Path]:
-    names, index = [SINGLE], source.folder / INDEX
-    if index.is_file() and not (source.folder / SINGLE).is_file():
+def _shards(source: Source, single: str) -> list[Path]:
+    names, index = [single], source.folder / f"{single}.index.json"
+    if index.is_file() and not (source.folder / single).is_file():
         places = parse_json(index.read_bytes(), index).get("weight_map")
         if not isinstance(places, dict):
             raise ValueError(f"{index} has no weight_map.")
@@ -96,6 +110,6 @@ def _shards(source: Source) -> list[Path]:
             raise ValueError(f"{index} points outside its folder, to {outside[0]!r}.")
     source.fetch(names)
     if missing := [name for name in names if not (source.folder / name).is_file()]:
-        pickled = " Pickled weights (.bin, .pt) are never read." if missing == [SINGLE] else ""
+        pickled = " Pickled weights (.bin, .pt) are never read." if missing == [single] else ""
         raise FileNotFoundError(f"{source} has no {', '.join(missing)}.{pickled}")
     return [source.folder / name for name in names]

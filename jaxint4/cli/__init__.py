@@ -11,6 +11,7 @@ import typer
 
 from jaxint4.cli.chat import chat
 from jaxint4.cli.console import note
+from jaxint4.cli.convert import convert
 from jaxint4.cli.evaluate import evaluate
 from jaxint4.cli.generate import generate
 from jaxint4.cli.quantize import quantize
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (quantize, generate, chat, evaluate, summary):
+for command in (quantize, convert, generate, chat, evaluate, summary):
     app.command()(command)
 
 

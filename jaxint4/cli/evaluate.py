@@ -34,10 +34,10 @@ def evaluate(
 ) -> None:
     """Measure perplexity on each file, and the distance from a reference model."""
     tokenizer = load_tokenizer(name)
-    texts = {path: _encode(path, tokenizer)[:max_tokens] for path in paths}
+    texts = {path: encode_file(path, tokenizer)[:max_tokens] for path in paths}
     if reference is not None:
         other = load_tokenizer(reference)
-        if any(_encode(path, other)[:max_tokens] != ids for path, ids in texts.items()):
+        if any(encode_file(path, other)[:max_tokens] != ids for path, ids in texts.items()):
             raise ValueError(f"{name} and {reference} have different tokenizers.")
     devices = open_mesh(mesh)
     model = options.load_model(name, dtype, mesh=devices)
@@ -57,7 +57,7 @@ def evaluate(
     show(table([["file", *columns], *rows]))
 
 
-def _encode(path: Path, tokenizer: Tokenizer) -> list[int]:
+def encode_file(path: Path, tokenizer: Tokenizer) -> list[int]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

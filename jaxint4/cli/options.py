@@ -10,8 +10,9 @@ from jaxint4.models.decoder import Model
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A folder or a hub id.")]
 Json = Annotated[bool, Option("--json", help="Write the result as JSON.")]
+FloatType = Literal["float32", "bfloat16", "float16"]
 Dtype = Annotated[
-    Literal["float32", "bfloat16", "float16"] | None,
+    FloatType | None,
     Option(help="The activations' type. By default float32 on a CPU, else the weights'."),
 ]
 MaxNewTokens = Annotated[int, Option(help="The most tokens in one answer.")]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from jaxint4.checkpoints.folder import check_apart, check_destination
-from jaxint4.checkpoints.saving import WRITERS, check_layout, save
+from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import locate
 from jaxint4.cli import options
 from jaxint4.cli.console import progress_bar, show, show_json
@@ -28,7 +28,7 @@ def quantize(
     int8_head: Annotated[
         bool, Option("--int8-head", help="Store the embedding and output head in 8 bits.")
     ] = False,
-    layout: Annotated[str, Option(help=f"One of {', '.join(WRITERS)}.")] = "native",
+    layout: Annotated[str, Option(help=f"One of {', '.join(LAYOUTS)}.")] = "native",
     force: Annotated[bool, Option("--force", help="Replace a checkpoint in OUT.")] = False,
     as_json: options.Json = False,
 ) -> None:

@@ -1,0 +1,98 @@
+"""The model card: what a checkpoint was made from, how, and how much it lost."""
+
+import collections
+import dataclasses
+import json
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxint4.checkpoints.source import HUB_ID
+from jaxint4.core.array import is_quantized
+from jaxint4.core.lora import base_of, is_lora
+from jaxint4.core.trees import named_leaves
+from jaxint4.models.decoder import Model
+
+NAMES = "README.md", "jaxint4-card.md"  # the second, where the first is someone else's
+_RECORD = "jaxint4: "
+_SEAL = "<!-- jaxint4 replaces this card only while it is unedited: {:08x} -->\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """What the weights alone cannot tell.
+
+    Attributes:
+        base: The hub id or folder that the model came from. Of a folder, only its name is shown.
+        method: How its codes were chosen.
+        quality: Measured figures by name, such as `{"perplexity on wiki.txt": 14.2}`.
+    """
+
+    base: str | None = None
+    method: str | None = None
+    quality: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+def render(card: Card, model: Model, layout: str, notes: Sequence[str] = ()) -> str:
+    is_hub_id = bool(card.base and HUB_ID.fullmatch(card.base) and not Path(card.base).exists())
+    base = card.base if is_hub_id or not card.base else Path(card.base).absolute().name
+    quality = {name: float(value) for name, value in card.quality.items()}
+    formats = collections.Counter(
+        _describe(leaf.value) for leaf in named_leaves(model.layers) if leaf.value.ndim == 2
+    )
+    library = {"native": "jaxint4", "peft": "peft"}.get(layout, "transformers")
+    lines = [
+        "---",
+        f"library_name: {library}",
+        *([f"base_model: {json.dumps(base)}"] if is_hub_id else []),
+        f"tags: [jaxint4, {layout}]",
+        _RECORD + json.dumps({"base": base, "method": card.method, "quality": quality}),
+        "---\n",
+        f"# {_as_text(base or model.config.family)}, {layout} layout\n",
+        f"- Base: {_as_text(base or 'not recorded')}",
+        f"- Format: {'; '.join(f'{name} in {count} layers' for name, count in formats.items())}",
+        f"- Method: {_as_text(card.method or 'not recorded')}",
+        *(f"- {note}." for note in notes),
+        "\n## Quality\n",
+        *(f"- {_as_text(name)}: {value:.4g}" for name, value in quality.items()),
+        *([] if quality else ["Not measured. `jaxint4 evaluate` does so."]),
+    ]
+    text = "\n".join(lines) + "\n\n"
+    return text + _SEAL.format(zlib.crc32(text.encode()))
+
+
+def write(text: str, staging: Path, folder: Path) -> None:
+    """Writes the card under the first name that is free in `folder`, where it will move."""
+    for name in NAMES:
+        if is_ours(folder / name) or not ((folder / name).exists() or (folder / name).is_symlink()):
+            (staging / name).write_bytes(text.encode())
+            return
+
+
+def read(folder: Path) -> Card | None:
+    """Returns what a card that we wrote records."""
+    for path in filter(is_ours, (folder / name for name in NAMES)):
+        for line in path.read_text("utf-8").splitlines():
+            if line.startswith(_RECORD):
+                return Card(**json.loads(line.removeprefix(_RECORD)))
+    return None
+
+
+def is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    data, length = path.read_bytes(), len(_SEAL.format(0))
+    return data[-length:] == _SEAL.format(zlib.crc32(data[:-length])).encode()
+
+
+def _describe(weight: Any) -> str:
+    base = base_of(weight)
+    name = str(base.format if is_quantized(base) else base.dtype)
+    return f"{name}, with a rank {weight.rank} adapter" if is_lora(weight) else name
+
+
+def _as_text(text: str) -> str:
+    """Keeps a name from being read as Markdown or HTML."""
+    return re.sub(r"[\\`*_\[\]<>&|~]", r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,1 @@
+"""Other tools' layouts. Each module has its reader beside its writer."""

@@ -1,0 +1,87 @@
+"""AWQ's GEMM layout: codes and zero points packed along the outputs, interleaved."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxint4.checkpoints.foreign import codes, gptq, integers
+from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
+from jaxint4.checkpoints.foreign.settings import Settings, is_left_out
+from jaxint4.checkpoints.tensors import FLOATS, Tensors
+from jaxint4.core.array import QuantizedArray
+from jaxint4.core.format import Format
+
+_SHIFTS = [0, 16, 4, 20, 8, 24, 12, 28]  # of eight consecutive outputs
+_FIXED = dict.fromkeys(("version", "format", "checkpoint_format"), "gemm") | {
+    "bits": 4,
+    "zero_point": True,
+    "pack_dtype": "int32",
+}
+# Zero points are stored whatever `sym` says, and AWQ never reorders inputs.
+_UNUSED = "sym", "desc_act", "do_fuse", "fuse_max_seq_len", "modules_to_fuse"
+
+
+def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
+    settings.refuse_others(
+        [*_FIXED, *_UNUSED, *gptq.HISTORY, "group_size", "modules_to_not_convert", "lm_head"]
+    )
+    for key, value in _FIXED.items():
+        settings.choice(key, [value], value)
+    if settings.get("backend") == "llm-awq":
+        raise ValueError(f"{settings.name} has backend='llm-awq', whose packing is not supported.")
+    fmt, head = Format("int4", settings.group_size(128)), settings.flag("lm_head")
+    skipped = settings.names("modules_to_not_convert")
+
+    def layer(layer: Layer, tensors: Tensors) -> Stored | None:
+        module, inputs, outputs = layer
+        if not (module.endswith("_proj") or (head and module == "lm_head")):
+            return None
+        if is_left_out(module, skipped, f"{module}.qweight" in tensors):
+            return None
+        groups, words = fmt.group_count(inputs), -(-outputs // 8)
+        specs = {
+            "qweight": ((inputs, words), WORDS),
+            "qzeros": ((groups, words), WORDS),
+            "scales": ((groups, outputs), FLOATS),
+        }
+        return Stored(fmt, specs, lambda found: _unpack(**found, fmt=fmt))  # type: ignore[arg-type]
+
+    return layer
+
+
+@functools.partial(jax.jit, static_argnames="fmt")
+def _unpack(qweight: Array, qzeros: Array, scales: Array, fmt: Format) -> QuantizedArray:
+    values, zeros = (codes.split(w, 1, _SHIFTS)[:, : scales.shape[1]] for w in (qweight, qzeros))
+    return codes.assemble(values, scales, zeros, fmt)
+
+
+def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
+    integers.check_grids(layers, ("int4",))
+    integers.check_multiple(layers, "outputs", 8)
+    size = integers.shared_group(layers, least=16)
+    for module, weight in layers.items():
+        Grid.of(weight).check_fits(np.float16, module)
+    settings = {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": size,
+        "zero_point": True,
+        "version": "gemm",
+        "modules_to_not_convert": floats,
+    }
+
+    def tensors(module: str) -> dict[str, Any]:
+        grid = Grid.of(layers[module]).regrouped(size)
+        words, zeros = _pack(layers[module], grid.zeros)
+        return {"qweight": words, "qzeros": zeros, "scales": grid.scales.astype(np.float16)}
+
+    return Export(settings, tensors, integers.group_cautions([size]))
+
+
+@jax.jit
+def _pack(weight: QuantizedArray, zeros: Array) -> tuple[Array, Array]:
+    return codes.join(codes.codes_of(weight), 1, _SHIFTS), codes.join(zeros, 1, _SHIFTS)

@@ -1,0 +1,180 @@
+"""bitsandbytes: the matrix [outputs, inputs] as one run of nibbles, with a scale for each block."""
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxint4.checkpoints.foreign import codes, integers
+from jaxint4.checkpoints.foreign.codes import Export, Grid, Layer, Stored
+from jaxint4.checkpoints.foreign.settings import Settings, is_left_out
+from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
+from jaxint4.core.array import QuantizedArray
+from jaxint4.core.format import NF4, Format
+from jaxint4.models.files import parse_json
+
+BLOCKS = tuple(2**power for power in range(12, 5, -1))  # those that all its backends take
+# Its kernels have these built in. Its FP4 is not E2M1: the smallest level is 1/192, not 1/12.
+_FP4 = np.float32([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / np.float32(12)
+LEVELS = {"nf4": NF4.levels, "fp4": (*_FP4.tolist(), *(0 - _FP4).tolist())}
+
+_SHIFTS = [4, 0, 12, 8, 20, 16, 28, 24]  # the high nibble of each byte comes first
+_STORAGE = {"uint8": "U8", "bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+_KNOWN = """
+    quant_method load_in_4bit _load_in_4bit bnb_4bit_quant_type bnb_4bit_use_double_quant
+    bnb_4bit_quant_storage bnb_4bit_compute_dtype llm_int8_skip_modules llm_int8_threshold
+    llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight
+""".split()  # noqa: SIM905
+_LONGEST_STATE = 1 << 16
+
+
+def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
+    settings.refuse_others(_KNOWN)
+    settings.choice("load_in_4bit", [True], settings.get("_load_in_4bit"))
+    grid = settings.choice("bnb_4bit_quant_type", list(LEVELS), "fp4")
+    storage = settings.choice("bnb_4bit_quant_storage", list(_STORAGE), "uint8")
+    nested = settings.flag("bnb_4bit_use_double_quant")
+    skipped = settings.names("llm_int8_skip_modules")
+
+    def layer(layer: Layer, tensors: Tensors) -> Stored | None:
+        module = layer.module
+        is_packed = f"{module}.weight.absmax" in tensors
+        if not module.endswith("_proj") and not (module == "lm_head" and is_packed):
+            return None
+        if is_left_out(module, skipped, is_packed):
+            return None
+        return _stored(layer, tensors, grid, storage, nested)
+
+    return layer
+
+
+def _stored(layer: Layer, tensors: Tensors, grid: Any, storage: str, nested: bool) -> Stored:
+    (module, inputs, outputs), suffix = layer, _state_name(grid)
+    if (name := f"{module}.{suffix}") not in tensors:
+        raise ValueError(f"The config has bnb_4bit_quant_type={grid!r}, but {name} is missing.")
+    if (length := math.prod(tensors.shape(name))) > _LONGEST_STATE:
+        raise ValueError(f"{name} has {length} entries; the limit is {_LONGEST_STATE}.")
+    state = Settings(parse_json(tensors[name].tobytes(), name), name)
+    state.choice("quant_type", [grid])
+    state.choice("shape", [[outputs, inputs]])
+    if nested != ("nested_offset" in state.values):
+        raise ValueError(f"{name} disagrees with the config's bnb_4bit_use_double_quant={nested}.")
+    if type(offset := state.get("nested_offset", 0)) not in (int, float) or not math.isfinite(
+        offset
+    ):
+        raise ValueError(f"{name} needs nested_offset to be a number, got {offset!r}.")
+    block = state.choice("blocksize", [*BLOCKS, 32])
+    outer = state.choice("nested_blocksize", BLOCKS, 256)
+    blocks, size = -(-inputs * outputs // block), -(-inputs * outputs // 2)
+    specs: dict[str, Spec] = {
+        "weight": ((size // np.dtype(storage).itemsize, 1), (_STORAGE[storage],)),
+        "weight.absmax": ((blocks,), ("U8",) if nested else FLOATS),
+        "weight.quant_map": ((16,), FLOATS),
+        suffix: ((length,), ("U8",)),
+    }
+    if nested:
+        specs["weight.nested_absmax"] = (-(-blocks // outer),), FLOATS
+        specs["weight.nested_quant_map"] = (256,), FLOATS
+    group = math.gcd(block, inputs)  # a block that spans rows becomes several groups
+
+    def read(found: dict[str, np.ndarray]) -> QuantizedArray:
+        scales = found["weight.absmax"]
+        if nested:
+            tops = np.repeat(np.float32(found["weight.nested_absmax"]), outer)[:blocks]
+            scales = np.float32(found["weight.nested_quant_map"])[scales] * tops + np.float32(
+                offset
+            )
+        if block > group:
+            scales = np.repeat(scales, block // group)[: outputs * inputs // group]
+        words = _rows_of_words(found["weight"].view(np.uint8).ravel(), inputs, outputs)
+        fmt = Format(grid, group, table=tuple(found["weight.quant_map"].tolist()))
+        return _unpack(words, scales.reshape(outputs, -1), fmt, inputs)
+
+    return Stored(Format(grid, group), specs, read)
+
+
+def _state_name(grid: str) -> str:
+    return f"weight.quant_state.bitsandbytes__{grid}"
+
+
+def _rows_of_words(data: np.ndarray, inputs: int, outputs: int) -> np.ndarray:
+    """Starts each row on a word of its own."""
+    if inputs % 8:
+        rows = _nibbles(data)[: inputs * outputs].reshape(outputs, inputs)
+        data = _bytes(np.pad(rows, ((0, 0), (0, -inputs % 8))))
+    return data.view(np.uint32).reshape(outputs, -1)
+
+
+def _run_of_bytes(words: np.ndarray, inputs: int) -> np.ndarray:
+    """The inverse of `_rows_of_words`."""
+    data = words.view(np.uint8)
+    return _bytes(_nibbles(data).reshape(len(words), -1)[:, :inputs]) if inputs % 8 else data
+
+
+def _nibbles(data: np.ndarray) -> np.ndarray:
+    return np.stack([data >> 4, data & 15], -1).ravel()
+
+
+def _bytes(nibbles: np.ndarray) -> np.ndarray:
+    pairs = np.pad(nibbles.ravel(), (0, nibbles.size % 2)).reshape(-1, 2)
+    return pairs[:, 0] << 4 | pairs[:, 1]
+
+
+@functools.partial(jax.jit, static_argnames=("fmt", "inputs"))
+def _unpack(words: Array, scales: Array, fmt: Format, inputs: int) -> QuantizedArray:
+    values = codes.split(codes.transposed(words), 0, _SHIFTS)[:inputs]
+    return codes.assemble(values, scales.T, None, fmt)
+
+
+def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
+    grid = next(iter(layers.values())).format.grid
+    integers.check_grids(layers, tuple(LEVELS))
+    integers.check_grids(layers, (grid,))
+    for module, weight in layers.items():
+        if weight.format.levels != LEVELS[grid]:
+            raise ValueError(f"{module} does not use its levels for {grid}")
+        _blocks(module, weight)
+    settings = {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": grid,
+        # Its second level has another grid than ours, so it would round the scales again.
+        "bnb_4bit_use_double_quant": False,
+        "bnb_4bit_compute_dtype": dtype.name,
+        "llm_int8_skip_modules": floats,
+    }
+
+    def tensors(module: str) -> dict[str, Any]:
+        weight = layers[module]
+        (block, scales), shape = _blocks(module, weight), [weight.outputs, weight.inputs]
+        state = {"quant_type": grid, "blocksize": block, "dtype": dtype.name, "shape": shape}
+        return {
+            "weight": _run_of_bytes(np.asarray(_pack(weight)), weight.inputs).reshape(-1, 1),
+            "weight.absmax": scales,
+            "weight.quant_map": np.asarray(LEVELS[grid], np.float32),
+            _state_name(grid): np.frombuffer(json.dumps(state).encode(), np.uint8),
+        }
+
+    return Export(settings, tensors, [])
+
+
+def _blocks(module: str, weight: QuantizedArray) -> tuple[int, np.ndarray]:
+    """Returns the size of a block over which the scale never changes, and each block's scale."""
+    unit = math.gcd(BLOCKS[0], weight.inputs, weight.format.group_length(weight.inputs))
+    scales, block = Grid.of(weight).regrouped(unit).scales.T.ravel(), max(unit, BLOCKS[-1])
+    if (np.flatnonzero(scales[1:] != scales[:-1]) % (block // unit) + 1 < block // unit).any():
+        raise ValueError(
+            f"{module} has {weight.inputs} inputs ({weight.format}), and it needs one scale for "
+            f"each {block} weights in a row"
+        )
+    return block, scales[:: block // unit]
+
+
+@jax.jit
+def _pack(weight: QuantizedArray) -> Array:
+    return codes.transposed(codes.join(codes.codes_of(weight), 0, _SHIFTS))

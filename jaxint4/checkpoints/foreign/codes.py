@@ -1,0 +1,149 @@
+"""Between a `QuantizedArray` and the plain matrices that other tools pack in their own ways."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxint4.checkpoints.tensors import Spec
+from jaxint4.core import packing
+from jaxint4.core.array import QuantizedArray, pack
+from jaxint4.core.format import Format
+
+WORDS = ("I32",)
+
+
+class Layer(NamedTuple):
+    """A matrix that a checkpoint's config asks for, by transformers' name for its module."""
+
+    module: str
+    inputs: int
+    outputs: int
+
+
+class Stored(NamedTuple):
+    """How a quantized layer lies in the files.
+
+    Attributes:
+        tensors: By what follows the module's name.
+        read: Makes the weight [inputs, outputs] from those tensors.
+    """
+
+    format: Format
+    tensors: dict[str, Spec]
+    read: Callable[[dict[str, np.ndarray]], QuantizedArray]
+
+
+class Export(NamedTuple):
+    """How a model will be written.
+
+    Attributes:
+        settings: The `quantization_config`.
+        tensors: Gives a module's tensors, by what follows its name.
+        cautions: Why a server that reads this layout would refuse this model.
+    """
+
+    settings: dict[str, Any]
+    tensors: Callable[[str], dict[str, Any]]
+    cautions: list[str]
+
+
+def split(words: Any, axis: int, shifts: range | list[int]) -> Array:
+    """Unpacks a matrix of 32-bit words along an axis, with field i at bit shifts[i]."""
+    unsigned = lax.bitcast_convert_type(words, jnp.uint32)
+    fields = packing.split_words(unsigned, shifts, axis + 1, 32 // len(shifts))
+    return lax.collapse(fields, axis, axis + 2)
+
+
+def join(fields: Array, axis: int, shifts: range | list[int]) -> Array:
+    """The inverse of `split`, to int32. Zeros fill the last word."""
+    fields = packing.pad_axis(fields, axis, len(shifts))
+    fields = fields.reshape(*fields.shape[:axis], -1, len(shifts), *fields.shape[axis + 1 :])
+    return lax.bitcast_convert_type(
+        packing.join_words(fields, shifts, axis + 1, np.uint32), jnp.int32
+    )
+
+
+def in_sequence(bits: int) -> range:
+    return range(0, 32, bits)
+
+
+def transposed(words: Any) -> Array:
+    """On its own, a transposition runs several times as fast as one fused with its neighbours."""
+    return lax.optimization_barrier(lax.optimization_barrier(words).T)
+
+
+def assemble(
+    codes: Array, scales: Array, zeros: Array | None, fmt: Format, order: Array | None = None
+) -> QuantizedArray:
+    """Packs codes [inputs, outputs], and scales and zero points [groups, outputs]."""
+    matrices = codes if order is None else codes[order], scales, zeros
+    static = {"weight_shape": codes.shape, "in_axes": (0,), "dtype": np.dtype(np.float32)}
+    codes, scales, zeros = jax.tree.map(packing.to_panels, matrices)
+    layout = packing.default_layout()
+    return pack(codes, scales, zeros, None, **static, format=fmt, layout=layout, order=order)
+
+
+def order_of(groups: np.ndarray | None, fmt: Format, name: str) -> np.ndarray | None:
+    """Takes each input's group, and returns the order that makes each group a run, if needed."""
+    if groups is None:
+        return None
+    runs = np.arange(len(groups)) // fmt.group_length(len(groups))
+    if np.array_equal(groups, runs):
+        return None
+    order = np.argsort(groups, kind="stable").astype(np.int32)
+    if not np.array_equal(groups[order], runs):
+        raise ValueError(f"{name} does not deal the inputs into groups of {fmt.group_size}.")
+    return order
+
+
+def codes_of(weight: QuantizedArray) -> Array:
+    """Returns the unsigned codes [inputs, outputs]."""
+    return weight.to_input_order(packing.from_panels(weight.unpack()[0])[:, : weight.outputs], 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """A weight's float32 scales and its zero points, each [groups, outputs], on the host."""
+
+    scales: np.ndarray
+    zeros: np.ndarray
+    inputs: int
+    length: int
+
+    @classmethod
+    def of(cls, weight: QuantizedArray) -> "Grid":
+        scales, zeros = jax.device_get(_grid_of(weight))
+        zeros = (
+            np.broadcast_to(np.uint8(weight.format.midpoint), scales.shape)
+            if zeros is None
+            else zeros
+        )
+        return cls(scales, zeros, weight.inputs, weight.format.group_length(weight.inputs))
+
+    def regrouped(self, size: int | None) -> "Grid":
+        """The same values in smaller groups, each of which lies within one of these."""
+        length = min(size or self.inputs, self.inputs)
+        if length == self.length:
+            return self
+        rows = np.arange(0, self.inputs, length) // self.length
+        return Grid(self.scales[rows], self.zeros[rows], self.inputs, length)
+
+    def check_fits(self, dtype: Any, module: str) -> None:
+        """Refuses scales that this type would overflow or flush, unless they are negligible."""
+        sizes, limits = np.abs(self.scales), jnp.finfo(dtype)
+        if sizes.max() > limits.max or 1e-30 < sizes.mean() < 128 * float(
+            limits.smallest_subnormal
+        ):
+            raise ValueError(f"the scales of {module} lie outside {limits.dtype}'s range")
+
+
+@jax.jit
+def _grid_of(weight: QuantizedArray) -> tuple[Array, Array | None]:
+    _, scales, zeros = weight.unpack()
+    matrices = jax.tree.map(packing.from_panels, (scales.astype(jnp.float32), zeros))
+    return jax.tree.map(lambda matrix: matrix[:, : weight.outputs], matrices)

@@ -1,0 +1,161 @@
+"""compressed-tensors' "pack-quantized" layout: [outputs, inputs], with a scheme for each target."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxint4.checkpoints.foreign import codes, integers
+from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
+from jaxint4.checkpoints.foreign.settings import Settings, starts
+from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
+from jaxint4.core.array import QuantizedArray
+from jaxint4.core.format import Format
+
+_PACKING = "pack-quantized"
+_READ = "format", "config_groups", "ignore", "quantization_status", "sparsity_config"
+_SCHEME = "num_bits", "type", "symmetric", "strategy", "group_size", "actorder"
+_HISTORY = "observer", "observer_kwargs", "scale_dtype", "zp_dtype"
+
+
+class _Scheme(NamedTuple):
+    format: Format
+    shuffles: bool
+
+
+def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
+    settings.refuse_others([*_READ, "quant_method", "version", "global_compression_ratio"])
+    settings.choice("quantization_status", ("compressed", "frozen"), "compressed")
+    settings.part("sparsity_config").choice("format", ["dense"], "dense")
+    packing = settings.choice("format", (_PACKING, "mixed-precision"))
+    groups, ignored = settings.part("config_groups"), settings.names("ignore")
+    schemes: dict[str, _Scheme] = {}
+    for group in map(groups.part, groups.values):
+        group.refuse_others(["targets", "weights", "format"])
+        group.choice("format", [_PACKING], packing)
+        schemes |= dict.fromkeys(group.names("targets"), _scheme(group.part("weights")))
+    patterns = sorted(target for target in schemes if target.startswith("re:"))
+
+    def layer(layer: Layer, tensors: Tensors) -> Stored | None:
+        module = layer.module
+        kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
+
+        def covers(target: str) -> bool:
+            is_pattern = target.startswith("re:")
+            return starts(target[3:], module) if is_pattern else target in (module, kind)
+
+        # The most specific target wins: a name, then a pattern, then a class.
+        found = [t for t in (module, *patterns, kind) if t in schemes and covers(t)]
+        return (
+            None if not found or any(map(covers, ignored)) else _stored(layer, *schemes[found[0]])
+        )
+
+    return layer
+
+
+def _scheme(weights: Settings) -> _Scheme:
+    weights.refuse_others([*_SCHEME, *_HISTORY])
+    weights.choice("type", ["int"], "int")
+    grid: Any = f"int{weights.choice('num_bits', (4, 8), 8)}"
+    size = weights.group_size(-1)
+    strategy = "group" if size else "channel"
+    weights.choice("strategy", [strategy], strategy if weights.get("group_size") else "tensor")
+    order = weights.choice("actorder", (False, True, "group", "dynamic", "weight", "static"), False)
+    fmt = Format(grid, size, weights.flag("symmetric", True))
+    return _Scheme(fmt, order in (True, "group", "dynamic"))
+
+
+def _stored(layer: Layer, fmt: Format, shuffles: bool) -> Stored:
+    module, inputs, outputs = layer
+    groups, per_word = fmt.group_count(inputs), 32 // fmt.bits
+    tensors: dict[str, Spec] = {
+        "weight_packed": ((outputs, -(-inputs // per_word)), WORDS),
+        "weight_scale": ((outputs, groups), FLOATS),
+        "weight_shape": ((2,), ("I64", "I32")),
+    }
+    if not fmt.symmetric:
+        tensors["weight_zero_point"] = (-(-outputs // per_word), groups), WORDS
+    if shuffles:
+        tensors["weight_g_idx"] = (inputs,), ("I32", "I64")
+
+    def read(found: dict[str, np.ndarray]) -> QuantizedArray:
+        if (shape := found["weight_shape"].tolist()) != [outputs, inputs]:
+            raise ValueError(
+                f"{module}.weight_shape is {shape}, but config.json implies {[outputs, inputs]}."
+            )
+        order = codes.order_of(found.get("weight_g_idx"), fmt, f"{module}.weight_g_idx")
+        parts = found["weight_packed"], found["weight_scale"], found.get("weight_zero_point")
+        return _unpack(*parts, order, fmt, inputs)
+
+    return Stored(fmt, tensors, read)
+
+
+@functools.partial(jax.jit, static_argnames=("fmt", "inputs"))
+def _unpack(
+    words: Array, scales: Array, zeros: Array | None, order: Array | None, fmt: Format, inputs: int
+) -> QuantizedArray:
+    shifts = codes.in_sequence(fmt.bits)
+    zeros = None if zeros is None else codes.split(zeros, 0, shifts)[: len(scales)].T
+    values = codes.split(codes.transposed(words), 0, shifts)[:inputs]
+    return codes.assemble(values, scales.T, zeros, fmt, order)
+
+
+def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
+    integers.check_grids(layers, ("int4", "int8"))  # its loader no longer takes act-order
+    is_uniform = len({weight.format for weight in layers.values()}) == 1
+    alike: dict[tuple[str, str], dict[str, QuantizedArray]] = {}
+    for module, weight in layers.items():
+        Grid.of(weight).check_fits(dtype, module)
+        key = "" if is_uniform else integers.fused_name(module), weight.format.grid
+        alike.setdefault(key, {})[module] = weight
+    formats: dict[str, Format] = {}
+    for (_, grid), some in alike.items():
+        size = None if integers.is_per_channel(some) else integers.shared_group(some)
+        formats |= dict.fromkeys(some, Format(grid, size, integers.is_symmetric(some.values())))  # type: ignore[arg-type]
+
+    distinct = list(dict.fromkeys(formats.values()))
+    groups = {
+        f"group_{number}": {
+            "targets": [m for m in formats if formats[m] == fmt] if distinct[1:] else ["Linear"],
+            "weights": {
+                "num_bits": fmt.bits,
+                "type": "int",
+                "symmetric": fmt.symmetric,
+                "strategy": "group" if fmt.group_size else "channel",
+                "group_size": fmt.group_size,
+            },
+        }
+        for number, fmt in enumerate(distinct)
+    }
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": _PACKING,
+        "quantization_status": "compressed",
+        "ignore": floats,
+        "config_groups": groups,
+    }
+
+    def tensors(module: str) -> dict[str, Any]:
+        weight, fmt = layers[module], formats[module]
+        grid = Grid.of(weight).regrouped(fmt.group_size)
+        words, zeros = _pack(weight, grid.zeros)
+        scales = grid.scales.astype(dtype)
+        if (scales != grid.scales).any():  # a loader may round them, but the file need not
+            scales = grid.scales
+        return {
+            "weight_packed": words,
+            "weight_scale": scales.T,
+            "weight_shape": np.array([weight.outputs, weight.inputs], np.int64),
+        } | ({} if fmt.symmetric else {"weight_zero_point": zeros})
+
+    return Export(settings, tensors, integers.group_cautions(fmt.group_size for fmt in distinct))
+
+
+@jax.jit
+def _pack(weight: QuantizedArray, zeros: Array) -> tuple[Array, Array]:
+    shifts = codes.in_sequence(weight.format.bits)
+    words = codes.transposed(codes.join(codes.codes_of(weight), 0, shifts))
+    return words, codes.join(zeros.T, 0, shifts)

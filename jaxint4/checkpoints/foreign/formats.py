@@ -1,0 +1,80 @@
+"""Choosing a format that a layout and its servers accept, before any weight is rounded."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from jaxint4.checkpoints.foreign import bitsandbytes, integers, packed
+from jaxint4.checkpoints.names import module_name
+from jaxint4.core.format import Format
+from jaxint4.core.paths import Patterns, select
+from jaxint4.models.config import Config
+from jaxint4.models.decoder import TABLES, weight_shapes
+
+_GRIDS = {
+    "gptq": ("int4", "int8"),
+    "awq": ("int4",),
+    "compressed-tensors": ("int4", "int8"),
+    "bitsandbytes": ("nf4", "fp4"),
+}
+
+
+def format_for(
+    layout: str,
+    config: Config,
+    fmt: Format,
+    *,
+    skip: Patterns = (),
+    insist: Mapping[str, object] | None = None,
+) -> Format:
+    """Returns the format nearest to `fmt` that the layout holds for this model and vLLM serves.
+
+    Args:
+        skip: Globs for the layers that will stay float.
+        insist: Fields of the format that the user chose. Having to change one is an error.
+    """
+    if layout not in packed.LAYOUTS:
+        return fmt
+    shapes = weight_shapes(config)
+    skipped = select(dict.fromkeys([*shapes, *TABLES]), skip)
+    kernels = [path for path in shapes if path.endswith("kernel")]
+    bits = {module_name(path): 16 if path in skipped else 4 for path in kernels}
+    if cautions := packed.fusion_cautions(layout, bits):
+        raise ValueError(f"{cautions[0]}: skip both or neither.")
+    layers = {module_name(path): shapes[path] for path in kernels if path not in skipped}
+    if odd := [m for m, shape in layers.items() if layout in ("gptq", "awq") and shape[1] % 32]:
+        raise ValueError(
+            f"The {layout} layout needs a multiple of 32 outputs, and {odd[0]} has "
+            f"{layers[odd[0]][1]}. Skip it, or choose compressed-tensors."
+        )
+
+    grid = fmt.grid if fmt.grid in _GRIDS[layout] else _GRIDS[layout][0]
+    sizes = _group_sizes(layout, {module: shape[0] for module, shape in layers.items()})
+    smaller = (size for size in sizes if size and size <= (fmt.group_size or size))
+    size = fmt.group_size if fmt.group_size in sizes else next(smaller, sizes[-1])
+    if layout == "bitsandbytes":
+        fitted = Format(grid, size, table=bitsandbytes.LEVELS[grid])  # type: ignore[arg-type]
+    else:  # vLLM takes zero points with neither GPTQ nor 8 bits
+        fitted = Format(grid, size, fmt.symmetric or layout == "gptq" or grid == "int8")  # type: ignore[arg-type]
+    accepted = {"grid": _GRIDS[layout], "group_size": [size or -1 for size in sizes]}
+    for field, value in (insist or {}).items():
+        if (taken := dataclasses.asdict(fitted)[field]) != value:
+            choices = " or ".join(map(str, accepted.get(field, [taken])))
+            raise ValueError(
+                f"For this model, the {layout} layout and its servers need {field} to be "
+                f"{choices}, not {-1 if value is None else value}."
+            )
+    return fitted
+
+
+def _group_sizes(layout: str, inputs: Mapping[str, int]) -> list[int | None]:
+    """Those that divide every layer's inputs, largest first."""
+    sizes = bitsandbytes.BLOCKS if layout == "bitsandbytes" else integers.SERVED_GROUPS
+    whole = [size for size in sizes if not any(count % size for count in inputs.values())]
+    per_channel = layout == "compressed-tensors" or (layout == "gptq" and whole)
+    if not (whole or per_channel):
+        module = next(module for module, count in inputs.items() if count % sizes[-1])
+        raise ValueError(
+            f"The {layout} layout needs a multiple of {sizes[-1]} inputs, and {module} has "
+            f"{inputs[module]}. Skip it, or choose the native layout."
+        )
+    return [None, *whole] if per_channel else [*whole]

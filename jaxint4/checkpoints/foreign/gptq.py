@@ -1,0 +1,146 @@
+"""GPTQ: codes packed along the inputs, zero points along the outputs, and each input's group."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxint4.checkpoints.foreign import codes, integers
+from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
+from jaxint4.checkpoints.foreign.settings import Settings, starts
+from jaxint4.checkpoints.tensors import FLOATS, Tensors
+from jaxint4.core.array import QuantizedArray
+from jaxint4.core.format import Format
+
+PER_LAYER = ("bits", "group_size", "sym", "desc_act")
+# How the codes were chosen, or which kernel another loader should take.
+HISTORY = """
+    act_group_aware amp autoround_version backend batch_size block_name_to_quantize
+    cache_block_outputs damp_auto_increment damp_percent dataset disable_exllama
+    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input exllama_config
+    gradient_accumulate_steps iters low_gpu_mem_usage lr max_input_length meta method minmax_lr
+    model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block mse
+    n_samples nsamples pack_impl pad_token_id quant_method scale_dtype seqlen static_groups
+    tokenizer train_bs true_sequential use_cuda_fp16 use_exllama
+""".split()  # noqa: SIM905
+_READ = "checkpoint_format", "format", "dynamic", "lm_head", "modules_in_block_to_quantize"
+_VERSIONS = "gptq", "gptq_v2"
+
+
+def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
+    settings.refuse_others([*PER_LAYER, *HISTORY, *_READ, "pack_dtype", "data_type"])
+    settings.choice("pack_dtype", ["int32"], "int32")
+    settings.choice("data_type", ["int"], "int")
+    version = settings.choice("checkpoint_format", _VERSIONS, settings.get("format", "gptq"))
+    settings.choice("format", [version], version)
+    _format(settings)
+    head, changes = settings.flag("lm_head"), settings.part("dynamic")
+    key = "modules_in_block_to_quantize"
+    if isinstance(listed := settings.get(key, []), list):
+        listed = [name for part in listed for name in (part if isinstance(part, list) else [part])]
+    chosen = tuple(Settings({key: listed}).names(key))
+
+    def layer(layer: Layer, tensors: Tensors) -> Stored | None:
+        module, own = layer.module, settings
+        if not (module.endswith(chosen or "_proj") or (head and module == "lm_head")):
+            return None
+        for pattern in changes.values:
+            if starts(pattern.removeprefix("-:").removeprefix("+:"), module):
+                if pattern.startswith("-:"):
+                    return None
+                changes.part(pattern).refuse_others([*PER_LAYER, *HISTORY])
+                own = Settings(settings.values | changes.part(pattern).values)
+                break
+        return _stored(layer, own, version, f"{module}.g_idx" in tensors)
+
+    return layer
+
+
+def _format(settings: Settings) -> Format:
+    grid: Any = f"int{settings.choice('bits', (4, 8))}"
+    return Format(grid, settings.group_size(128), settings.flag("sym", True))
+
+
+def _stored(layer: Layer, settings: Settings, version: str, has_groups: bool) -> Stored:
+    (module, inputs, outputs), fmt, shuffles = layer, _format(settings), settings.flag("desc_act")
+    groups, per_word = fmt.group_count(inputs), 32 // fmt.bits
+    tensors = {
+        "qweight": ((-(-inputs // per_word), outputs), WORDS),
+        "qzeros": ((groups, -(-outputs // per_word)), WORDS),
+        "scales": ((groups, outputs), FLOATS),
+    } | ({"g_idx": ((inputs,), ("I32", "I64"))} if has_groups or shuffles else {})
+
+    def read(found: dict[str, np.ndarray]) -> QuantizedArray:
+        order = codes.order_of(found.get("g_idx"), fmt, f"{module}.g_idx")
+        if order is not None and not shuffles:
+            raise ValueError(f"{module}.g_idx is shuffled, but the config has desc_act=False.")
+        # Version 1 took 1 from each field of a whole word, so a zero borrowed from its neighbour.
+        zeros = found["qzeros"].view(np.uint32) + _ones(fmt) * np.uint32(version == "gptq")
+        if fmt.symmetric and (zeros[:, : outputs // per_word] != _ones(fmt) * fmt.midpoint).any():
+            raise ValueError(
+                f"{module}.qzeros disagrees with the config's sym=True and "
+                f"checkpoint_format={version!r}."
+            )
+        return _unpack(found["qweight"], found["scales"], zeros, order, fmt, inputs)
+
+    return Stored(fmt, tensors, read)  # type: ignore[arg-type]
+
+
+def _ones(fmt: Format) -> np.uint32:
+    return np.uint32(sum(1 << shift for shift in codes.in_sequence(fmt.bits)))
+
+
+@functools.partial(jax.jit, static_argnames=("fmt", "inputs"))
+def _unpack(
+    words: Array, scales: Array, zeros: Array, order: Array | None, fmt: Format, inputs: int
+) -> QuantizedArray:
+    shifts = codes.in_sequence(fmt.bits)
+    points = None if fmt.symmetric else codes.split(zeros, 1, shifts)[:, : scales.shape[1]]
+    return codes.assemble(codes.split(words, 0, shifts)[:inputs], scales, points, fmt, order)
+
+
+def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
+    first = next(iter(layers.values())).format
+    integers.check_grids(layers, ("int4", "int8"), ordered=True)
+    integers.check_grids(layers, (first.grid,), ordered=True)
+    for side in ("inputs", "outputs"):
+        integers.check_multiple(layers, side, 32 // first.bits)
+    size = None if integers.is_per_channel(layers) else integers.shared_group(layers, least=16)
+    for module, weight in layers.items():
+        Grid.of(weight).check_fits(np.float16, module)
+    symmetric = integers.is_symmetric(layers.values())
+    shuffles = any(weight.order is not None for weight in layers.values())
+    settings: dict[str, Any] = {
+        "quant_method": "gptq",
+        "bits": first.bits,
+        "group_size": size or -1,
+        "sym": symmetric,
+        "desc_act": shuffles,
+        # Readers disagree about a zero point of 0 in version 1, which only symmetric files lack.
+        "checkpoint_format": "gptq" if symmetric else "gptq_v2",
+    }
+    if skipped := [module for module in floats if module != "lm_head"]:
+        settings["dynamic"] = {f"-:{re.escape(module)}$": {} for module in skipped}
+        settings["modules_in_block_to_quantize"] = [list(layers)]  # transformers reads only this
+
+    def tensors(module: str) -> dict[str, Any]:
+        weight = layers[module]
+        grid = Grid.of(weight).regrouped(size)
+        words, zeros = _pack(weight, grid.zeros - np.uint8(symmetric))
+        rows = np.arange(weight.inputs) if weight.order is None else np.argsort(weight.order)
+        groups, scales = (rows // grid.length).astype(np.int32), grid.scales.astype(np.float16)
+        return {"qweight": words, "qzeros": zeros, "scales": scales, "g_idx": groups}
+
+    cautions = ["vLLM refuses asymmetric GPTQ; compressed-tensors and awq have zero points"]
+    cautions = cautions * (not symmetric) + ["vLLM refuses GPTQ with act-order"] * shuffles
+    return Export(settings, tensors, cautions + integers.group_cautions([size]))
+
+
+@jax.jit
+def _pack(weight: QuantizedArray, zeros: Array) -> tuple[Array, Array]:
+    shifts = codes.in_sequence(weight.format.bits)
+    return codes.join(codes.codes_of(weight), 0, shifts), codes.join(zeros, 1, shifts)

@@ -1,0 +1,129 @@
+"""The layouts that keep quantized layers among a transformers model's float weights."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from jaxint4.checkpoints import dense
+from jaxint4.checkpoints.foreign import awq, bitsandbytes, compressed, gptq, integers
+from jaxint4.checkpoints.foreign.codes import Export, Layer, Stored
+from jaxint4.checkpoints.foreign.settings import Settings
+from jaxint4.checkpoints.names import module_name, tensor_name
+from jaxint4.checkpoints.source import Source
+from jaxint4.checkpoints.tensors import FLOATS, Tensors
+from jaxint4.core.array import is_quantized
+from jaxint4.core.trees import named_leaves
+from jaxint4.models.decoder import TABLES, Model
+from jaxint4.models.files import parse_json
+
+LAYOUTS: dict[str, ModuleType] = {
+    "gptq": gptq,
+    "awq": awq,
+    "compressed-tensors": compressed,
+    "bitsandbytes": bitsandbytes,
+}
+# Where AutoGPTQ, gptqmodel and AutoAWQ keep their settings, as well as or instead of config.json.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+
+
+def read_settings(source: Source) -> Settings | None:
+    """Returns how another tool quantized this checkpoint, if one did."""
+    found = source.files().json("config.json").get("quantization_config")
+    values = Settings(found or {}).values
+    for name, method in SIDE_FILES.items():
+        if (path := source.folder / name).is_file():
+            side = parse_json(path.read_bytes(), path)
+            side = {_OLD_KEYS.get(key, key): value for key, value in side.items()}
+            for key in (*gptq.PER_LAYER, "checkpoint_format", "format"):
+                if key in values and values[key] != side.get(key, values[key]):
+                    raise ValueError(f"config.json and {name} disagree about {key}.")
+            values = {"quant_method": method} | side | values
+    if values.get("load_in_4bit"):  # written before transformers named the method
+        values = {"quant_method": "bitsandbytes"} | values
+    return Settings(values) if values else None
+
+
+def open_weights(
+    source: Source, settings: Settings, shapes: dict[str, tuple[int, ...]]
+) -> Callable[[str], Any]:
+    """Checks the settings, then the files' headers, and returns a reader of paths."""
+    describe = LAYOUTS[settings.choice("quant_method", list(LAYOUTS))].reader(settings)
+    tensors, stored = Tensors(source), dict[str, Stored]()
+    for path, shape in shapes.items():
+        sides = shape[::-1] if path in TABLES else shape
+        if len(shape) == 2 and (layer := describe(Layer(module_name(path), *sides), tensors)):
+            stored[path] = layer
+    wanted = dense.specs({path: shape for path, shape in shapes.items() if path not in stored})
+    notes: dict[str, str] = {}
+    for path, layer in stored.items():
+        specs = {f"{module_name(path)}.{suffix}": spec for suffix, spec in layer.tensors.items()}
+        wanted |= specs
+        notes |= dict.fromkeys(specs, f" for {layer.format.bits} bits ({layer.format})")
+    # AutoGPTQ gave every quantized layer a bias, of zeros where the model has none.
+    spare = {tensor_name(path.replace("kernel", "bias")) for path in stored} - wanted.keys()
+    unused = {name for name in spare if name in tensors and not tensors[name].any()}
+    dense.check_tensors(tensors, source, wanted, notes, unused)
+    dtype = tensors[tensor_name("norm")].dtype
+
+    def read(path: str) -> Any:
+        if path not in stored:
+            return dense.read(tensors, path)
+        module = module_name(path)
+        found = {suffix: tensors[f"{module}.{suffix}"] for suffix in stored[path].tensors}
+        for suffix, (_, types) in stored[path].tensors.items():
+            if types == FLOATS and not np.isfinite(found[suffix]).all():
+                raise ValueError(f"{module}.{suffix} holds NaN or infinite values.")
+        weight, axes = stored[path].read(found), (int(path in TABLES),)
+        return dataclasses.replace(weight, dtype=dtype, weight_shape=shapes[path], in_axes=axes)
+
+    return read
+
+
+def plan(model: Model, layout: str) -> Export:
+    """Returns how the layout holds the model, or raises and names the layouts that would."""
+    try:
+        return _plan(model, layout)
+    except ValueError as error:
+        others = ", ".join(["native", *holders(model), "dense"])
+        raise ValueError(
+            f"The {layout} layout cannot hold this model without quantizing it again: {error}. "
+            f"These hold it as it is: {others}. Or quantize the float model for this layout."
+        ) from None
+
+
+def holders(model: Model) -> Iterable[str]:
+    """The layouts that hold the model as it is."""
+    for layout in LAYOUTS:
+        try:
+            _plan(model, layout)
+        except ValueError:
+            continue
+        yield layout
+
+
+def _plan(model: Model, layout: str) -> Export:
+    weights = {leaf.names[0]: leaf.value for leaf in named_leaves(model) if leaf.value.ndim == 2}
+    layers = {module_name(path): w for path, w in weights.items() if is_quantized(w)}
+    if not layers:
+        raise ValueError("none of its layers is quantized")
+    if tables := [name for name in TABLES if is_quantized(weights.get(name))]:
+        raise ValueError(f"its {tables[0]} is quantized, and it is written for linear layers only")
+    if turned := [module for module, weight in layers.items() if weight.in_axes != (0,)]:
+        raise ValueError(f"the groups of {turned[0]} lie along its outputs")
+    kernels = [module_name(path) for path in weights if path not in TABLES]
+    floats = [module for module in kernels if module not in layers]
+    export = LAYOUTS[layout].plan(layers, [*floats, "lm_head"], dense.float_type(model))
+    bits = {module: layers[module].format.bits if module in layers else 16 for module in kernels}
+    return export._replace(cautions=export.cautions + fusion_cautions(layout, bits))
+
+
+def fusion_cautions(layout: str, bits: dict[str, int]) -> list[str]:
+    """Takes the width of each module's weights."""
+    odd = [module for module in bits if bits[module] != bits[integers.fused_name(module)]]
+    if not odd or layout == "bitsandbytes":
+        return []
+    return [f"vLLM joins {odd[0]} to {integers.fused_name(odd[0])}, so they need the same format"]
