@@ -66,7 +66,8 @@ def rebuild(node: Any, arrays: list[Any]) -> Any:
         case {"array": index} | {"key": {"array": index}} if is_outline:
             return arrays[index]
         case {"array": index}:
-            arrays[index] = jax.device_put(arrays[index])  # frees the host's copy as it goes
+            if not isinstance(arrays[index], jax.Array):  # else it was read onto a mesh
+                arrays[index] = jax.device_put(arrays[index])  # frees the host's copy as it goes
             return arrays[index]
         case {"numpy": index}:
             return arrays[index]

@@ -201,6 +201,8 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 def default_dtype(weights: np.dtype) -> np.dtype:
     """The activations' type. A CPU decodes as fast in float32, which loses nothing."""
+    if default_platform() == "tpu" and weights == np.float16:  # which a TPU only emulates
+        return np.dtype(jnp.bfloat16)
     return np.dtype(np.float32) if default_platform() == "cpu" else weights
 
 
