@@ -1,0 +1,1 @@
+"""Choosing codes and scales from what a model does on text."""

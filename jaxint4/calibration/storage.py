@@ -1,0 +1,79 @@
+"""Between plain matrices of codes and scales, and a packed weight."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxint4.calibration.feedback import Rounded
+from jaxint4.core.array import QuantizedArray, pack
+from jaxint4.core.packing import GROUPS_PER_ROW, PANEL, from_panels, to_panels
+from jaxint4.core.scales import read_scales, store_scales
+
+_LEAST_BITS = 0x0080  # bfloat16's smallest normal number
+
+
+def grid_of(weight: QuantizedArray) -> tuple[Array, Array | None]:
+    """Returns float32 scales, and zero points, as [groups, outputs]."""
+    _, scales, zeros = weight.unpack()
+    zeros = None if zeros is None else from_panels(zeros)[:, : weight.outputs]
+    return from_panels(scales)[:, : weight.outputs].astype(jnp.float32), zeros
+
+
+def with_codes(weight: QuantizedArray, codes: Array) -> QuantizedArray:
+    """Returns the weight with codes [inputs, outputs] in place of its own, on the same grid."""
+    packed = _pack(weight, to_panels(codes), weight.scales, None, None)
+    return dataclasses.replace(weight, words=packed.words)
+
+
+def with_scales(weight: QuantizedArray, scales: Array) -> QuantizedArray:
+    """Returns the weight with the storable scales nearest to float32[panels, groups, 64]."""
+    if weight.meta_scales is None:
+        return dataclasses.replace(weight, scales=scales.astype(weight.scales.dtype))
+    stored, meta = store_scales(scales, weight.format)
+    return dataclasses.replace(weight, scales=stored, meta_scales=meta)
+
+
+def rounder(like: QuantizedArray) -> Callable[[Array, Array, Array], Array]:
+    """Returns `store(group, columns, scales)`: the nearest scales that `like` can hold there.
+
+    Double-quantized scales keep the meta-scales of `like`, so that codes can be chosen against
+    each scale as it will be stored, before its neighbours are known.
+    """
+
+    def store(group: Array, columns: Array, scales: Array) -> Array:
+        plain = store_scales(scales, dataclasses.replace(like.format, double_quant=None))[0]
+        if like.meta_scales is None:
+            return plain.astype(jnp.float32)
+        meta = like.meta_scales[columns // PANEL, group // GROUPS_PER_ROW]
+        codes = _scale_codes(plain, meta[None]).T[:, None]
+        return read_scales(codes, meta[:, None])[:, 0].T.astype(jnp.float32)
+
+    return store
+
+
+def with_rounded(like: QuantizedArray, rounded: Rounded) -> QuantizedArray:
+    """Packs codes, and scales that came from `rounder(like)`."""
+    scales, meta = to_panels(rounded.scales.astype(jnp.bfloat16)), like.meta_scales
+    if meta is not None:
+        each = jnp.repeat(meta, GROUPS_PER_ROW, axis=1)[:, : scales.shape[1], None]
+        scales = _scale_codes(scales, each)
+    zeros = None if rounded.zeros is None else to_panels(rounded.zeros)
+    return _pack(like, to_panels(rounded.codes), scales, zeros, meta)
+
+
+def _scale_codes(scales: Array, meta: Array) -> Array:
+    """The inverse of `read_scales`, for bfloat16 scales."""
+    words = lax.bitcast_convert_type(meta, jnp.int32)
+    top, stride = words >> 16, words & 0xFFFF
+    bits = lax.bitcast_convert_type(scales, jnp.uint16).astype(jnp.int32)
+    most = jnp.minimum(255, (top - _LEAST_BITS) // stride)
+    return jnp.clip((top - bits + stride // 2) // stride, 0, most).astype(jnp.uint8)
+
+
+def _pack(
+    like: QuantizedArray, codes: Array, scales: Array, zeros: Array | None, meta: Array | None
+) -> QuantizedArray:
+    names = "format", "weight_shape", "in_axes", "dtype", "layout"
+    return pack(codes, scales, zeros, meta, **{name: getattr(like, name) for name in names})
