@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxint4 as j4
 from jaxint4.core import packing
@@ -16,7 +16,9 @@ KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 l
 
 def mesh_of(chip: str, data: int = 1, model: int = 1) -> AbstractMesh:
     device = AbstractDevice(KINDS[chip], num_cores=1, platform="tpu")
-    return AbstractMesh((data, model), ("data", "model"), abstract_device=device)
+    return AbstractMesh(
+        (data, model), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=device
+    )
 
 
 def lower(fn: Callable[..., Any], mesh: AbstractMesh, *args: Any) -> str:

@@ -35,7 +35,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="an interpreter with jax and jaxlib 0.8.1")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--transposed", action="store_true")
     parser.add_argument("--detail", action="store_true", help="list the loop's operations")
     args = parser.parse_args()
 
@@ -43,7 +42,7 @@ def main() -> None:
     print("| format | budget | " + " | ".join(f"{c}, {m} rows" for c, m in columns) + " |")
     print("|---" * (len(columns) + 2) + "|")
     for fmt in FORMATS:
-        plans, kernels = zip(*(lowered(fmt, *at, args.transposed) for at in columns), strict=True)
+        plans, kernels = zip(*(lowered(fmt, *at) for at in columns), strict=True)
         counts = layout_passes.count(args.python, list(kernels))
         size = WEIGHTS * fmt.bits_per_weight(SHAPE[0]) / 8
         budget = " / ".join(f"{size * slots:.0f}" for slots in SLOTS_PER_BYTE.values())
@@ -53,9 +52,9 @@ def main() -> None:
             print(*(found["loop"] for found in counts), sep="\n")
 
 
-def lowered(fmt: j4.Format, chip: str, rows: int, transposed: bool) -> tuple[Plan, tuple[str, int]]:
-    x = jax.ShapeDtypeStruct((rows, SHAPE[transposed]), jnp.bfloat16)
-    weight, product = abstract.weight(*SHAPE, fmt), Product(transposed, np.dtype(jnp.bfloat16))
+def lowered(fmt: j4.Format, chip: str, rows: int) -> tuple[Plan, tuple[str, int]]:
+    x = jax.ShapeDtypeStruct((rows, SHAPE[0]), jnp.bfloat16)
+    weight, product = abstract.weight(*SHAPE, fmt), Product(False, np.dtype(jnp.bfloat16))
     plan = plan_for(tpu.describe(x, weight, product), tpu.chip_of(chip))
     run = functools.partial(tpu.run, product=product, plan=plan)
     return plan, (abstract.lower(run, abstract.mesh_of(chip), x, weight), plan.chip.generation)
@@ -65,8 +64,8 @@ def per_weights(plan: Plan, counts: dict[str, dict[str, int]]) -> float:
     """Includes the work outside the loop: decoding scales, and writing the result."""
     if "refused" in counts:
         raise RuntimeError(f"The layout passes refuse {plan}: {counts['refused']}")
-    slabs = plan.slabs if plan.problem.transposed else plan.problem.slabs
-    each_slab = sum(counts["loop"].values()) / plan.turn + sum(counts["once"].values()) / slabs
+    loop, once = (sum(counts[where].values()) for where in ("loop", "once"))
+    each_slab = loop / plan.turn + once / plan.problem.slabs
     return each_slab * WEIGHTS / (SLAB * plan.columns)
 
 

@@ -51,6 +51,11 @@ def check_mesh(mesh: Any) -> Any:
         raise TypeError(f"mesh must be a jax.sharding.Mesh, as from make_mesh; got {mesh!r}.")
     if not mesh.axis_names or not {DATA, MODEL}.issuperset(mesh.axis_names):
         raise ValueError(f"A mesh's axes are {DATA!r} and {MODEL!r}; got {mesh.axis_names}.")
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        raise ValueError(
+            "jax.set_mesh has set a mesh with explicit axes, and sharded weights need automatic "
+            "ones. Set none, or one from jaxint4.make_mesh."
+        )
     return mesh.update(axis_types=_AUTO * len(mesh.axis_names))
 
 

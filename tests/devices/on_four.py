@@ -166,5 +166,10 @@ def test_a_wrong_mesh_is_refused_before_anything_is_read():
         j4.make_mesh(3, 2)
     with pytest.raises(ValueError, match="'data' and 'model'"):
         j4.load("nowhere", mesh=jax.make_mesh((4,), ("x",)))
+    with (
+        jax.set_mesh(mesh := jax.make_mesh((4,), ("model",))),
+        pytest.raises(ValueError, match="set_mesh"),
+    ):
+        j4.load("nowhere", mesh=mesh)
     with pytest.raises(TypeError, match="make_mesh"):
         j4.load("nowhere", mesh=(2, 2))

@@ -43,7 +43,7 @@ class Case(NamedTuple):
         dense = (rng.normal(size=(inputs, outputs)) + 2 * by_group[0] - 1) * by_group[1] / 16
         weight = j4.quantize(np.float32(dense), self.fmt)
         if self.scales:  # with bits that bfloat16 lacks
-            scales = np.float32(weight.scales) * rng.uniform(1, 1.2, weight.scales.shape)
+            scales = weight.scales.astype(np.float32) * rng.uniform(1, 1.2, weight.scales.shape)
             weight = dataclasses.replace(weight, scales=scales.astype(self.scales))
         x = rng.normal(0.5, 1, (rows, outputs if self.transposed else inputs))
         return x.astype(self.dtype), weight
@@ -51,9 +51,9 @@ class Case(NamedTuple):
     def precision(self):
         return jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else None)
 
-    def plan(self, x, weight):
+    def plan(self, x, weight, chip=None):
         with self.precision():
-            plan = plan_for(tpu.describe(x, weight, self.product), tpu.chip_of(self.chip))
+            plan = plan_for(tpu.describe(x, weight, self.product), chip or tpu.chip_of(self.chip))
         sizes = zip(("rows", "panels", "slabs", "turn"), self.blocks or (), strict=False)
         return dataclasses.replace(plan, **dict(sizes))
 
