@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxint4.core.sharding import replicated
 from jaxint4.models.block import Block, Linear
 from jaxint4.models.decoder import Model
 from jaxint4.ops.matmul import matmul
@@ -48,6 +49,7 @@ def with_kernels(block: Block, kernels: dict[str, Any]) -> Block:
 
 def as_matrix(weight: Weight) -> Array:
     """Returns any kind of weight as float32[in, out]."""
+    weight = replicated(weight)  # on a mesh, it travels while still packed
     dequantize = getattr(weight, "dequantize", None)
     return dequantize(jnp.float32) if dequantize else jnp.asarray(weight, jnp.float32)
 

@@ -23,7 +23,7 @@ def grid_of(weight: QuantizedArray) -> tuple[Array, Array | None]:
 
 def with_codes(weight: QuantizedArray, codes: Array) -> QuantizedArray:
     """Returns the weight with codes [inputs, outputs] in place of its own, on the same grid."""
-    packed = _pack(weight, to_panels(codes), weight.scales, None, None)
+    packed = _pack(weight, to_panels(codes), weight.panels()[1], None, None)
     return dataclasses.replace(weight, words=packed.words)
 
 
@@ -44,9 +44,9 @@ def rounder(like: QuantizedArray) -> Callable[[Array, Array, Array], Array]:
 
     def store(group: Array, columns: Array, scales: Array) -> Array:
         plain = store_scales(scales, dataclasses.replace(like.format, double_quant=None))[0]
-        if like.meta_scales is None:
+        if (metas := like.panels()[3]) is None:
             return plain.astype(jnp.float32)
-        meta = like.meta_scales[columns // PANEL, group // GROUPS_PER_ROW]
+        meta = metas[columns // PANEL, group // GROUPS_PER_ROW]
         codes = _scale_codes(plain, meta[None]).T[:, None]
         return read_scales(codes, meta[:, None])[:, 0].T.astype(jnp.float32)
 
@@ -55,7 +55,7 @@ def rounder(like: QuantizedArray) -> Callable[[Array, Array, Array], Array]:
 
 def with_rounded(like: QuantizedArray, rounded: Rounded) -> QuantizedArray:
     """Packs codes, and scales that came from `rounder(like)`."""
-    scales, meta = to_panels(rounded.scales.astype(jnp.bfloat16)), like.meta_scales
+    scales, meta = to_panels(rounded.scales.astype(jnp.bfloat16)), like.panels()[3]
     if meta is not None:
         each = jnp.repeat(meta, GROUPS_PER_ROW, axis=1)[:, : scales.shape[1], None]
         scales = _scale_codes(scales, each)

@@ -17,6 +17,8 @@ from jaxint4.calibration import passes
 from jaxint4.calibration.passes import SITES, outer_sum, rows
 from jaxint4.calibration.sensitivity import Sensitivity
 from jaxint4.calibration.solver import DAMPING, Damping, Grid, Solution, Statistics, solve
+from jaxint4.core.meshes import place_weight
+from jaxint4.core.sharding import placed_mesh, to_host
 from jaxint4.models.block import Block
 from jaxint4.models.decoder import Model
 from jaxint4.ops.matmul import matmul
@@ -59,11 +61,25 @@ def solve_block(
             kernel = getattr(teacher, name).kernel
             seen = Statistics(*sums.pop(name), known[name].outputs if known else None)
             weight = kernel if isinstance(kernel, Array) else passes.as_matrix(kernel)
-            solutions[path] = solve(weight, seen, grids[path], damping, path)
+            solutions[path] = _solve_in_place(weight, seen, grids[path], damping, path)
         student = passes.with_kernels(student, {n: solutions[p].weight for n, p in paths.items()})
         if after is not None:
             streams = Streams(_advance(site, student, streams.student, kept), after)
     return student, streams, solutions
+
+
+def _solve_in_place(
+    weight: Array, seen: Statistics, grid: Grid, damping: Damping, path: str
+) -> Solution:
+    """On a mesh, each process solves the whole layer on one device, and all keep their pieces."""
+    if (mesh := placed_mesh(weight)) is None:
+        return solve(weight, seen, grid, damping, path)
+
+    def own_copy(leaf: Any) -> Any:
+        return jnp.asarray(to_host(leaf)) if isinstance(leaf, Array) else leaf
+
+    solution = solve(*jax.tree.map(own_copy, (weight, seen, grid)), damping, path)
+    return solution._replace(weight=place_weight(path, solution.weight, mesh))
 
 
 def _input(site: int, block: Block, x: Array) -> Array:

@@ -15,7 +15,7 @@ from jaxint4.calibration import passes, storage
 from jaxint4.calibration.passes import LINEARS, Gradients
 from jaxint4.calibration.text import Progress
 from jaxint4.core.array import QuantizedArray, to_groups
-from jaxint4.core.packing import pad_axis, to_panels
+from jaxint4.core.packing import pad_axis, pair_panels, to_panels
 from jaxint4.core.scales import read_scales
 from jaxint4.models.block import Block
 from jaxint4.models.decoder import Model
@@ -114,6 +114,7 @@ def _gain_gradients(block: Block, found: Gradients) -> dict[str, Array]:
     for name, kernel in _quantized(block).items():
         dense = to_panels(passes.outer_sum(found.inputs[name], found.outputs[name]))
         sums = to_groups(dense * kernel.decode(), kernel.format).sum(2)
+        sums = pair_panels(sums) if kernel.layout == "lanes" else sums
         gradients[name] = pad_axis(sums, 1, kernel.scales.shape[1])
     return gradients
 

@@ -153,10 +153,11 @@ def warn_of_copies(tree: Any, mesh: AnyMesh) -> None:
     if whole:
         first = next(iter(whole.values()))
         depth, width = sharding.units_of(first.inputs, first.format, first.layout)
+        names = list_names(name or "the weight" for name in whole)
         warnings.warn(
-            f"The mesh {dict(mesh.shape)} does not divide {list_names(n or 'the weight' for n in whole)}"
-            f", so some devices hold the same part. A piece needs a multiple of {width} outputs or "
-            f"of {depth} inputs, and the first has {first.outputs} and {first.inputs}.",
+            f"The mesh {dict(mesh.shape)} does not divide {names}, so some devices hold the same "
+            f"part. A piece needs a multiple of {width} outputs or of {depth} inputs, and the "
+            f"first of these has {first.outputs} and {first.inputs}.",
             SlowPathWarning,
             stacklevel=3,
         )

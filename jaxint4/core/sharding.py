@@ -20,6 +20,7 @@ from jaxint4.core.format import Format
 DATA, MODEL = "data", "model"
 AnyMesh = Mesh | AbstractMesh
 Units = tuple[int, int]
+_EVERYWHERE = P()
 
 
 def traced_mesh(*trees: Any) -> AbstractMesh | None:
@@ -103,7 +104,7 @@ def resized(weight: QuantizedArray, inputs: int, outputs: int, split: Split) -> 
     return dataclasses.replace(weight, weight_shape=shape, split=split)
 
 
-def place(array: Any, mesh: AnyMesh | None, spec: P = P()) -> Any:
+def place(array: Any, mesh: AnyMesh | None, spec: P = _EVERYWHERE) -> Any:
     """Puts an array, or a description of one, on the mesh. Each process holds the same values."""
     if mesh is None:
         return array
@@ -117,10 +118,16 @@ def place(array: Any, mesh: AnyMesh | None, spec: P = P()) -> Any:
     return jax.device_put(array, wanted)
 
 
-def replicated(array: Array) -> Array:
-    """Under `jit`: a result that every process can read."""
-    mesh = traced_mesh(array)
-    return array if mesh is None else lax.with_sharding_constraint(array, NamedSharding(mesh, P()))
+def replicated(tree: Any) -> Any:
+    """Gives every device the whole of each array that is on a mesh."""
+
+    def one(array: Any) -> Any:
+        if not isinstance(array, jax.core.Tracer):
+            return place(array, placed_mesh(array))
+        mesh = traced_mesh(array)
+        return lax.with_sharding_constraint(array, NamedSharding(mesh, P())) if mesh else array
+
+    return jax.tree.map(one, tree)
 
 
 def by_sequence(array: Array) -> Array:

@@ -60,7 +60,7 @@ def _scaled_sums(x: Array, values: Array, groups: decode.Groups, first: Array, p
     lane = lax.broadcasted_iota(jnp.int32, (rows, depth), 1)
     terms = []
     for start in range(0, len(values), depth):
-        # A copy of the rows for each group, blank elsewhere, lets short groups fill the matrix unit.
+        # Short groups fill the matrix unit together, each with its own copy of x, blank elsewhere.
         wide, edges = x[:, start : start + depth].astype(jnp.float32), range(0, depth, length)
         copies = [wide]
         if length < depth:

@@ -19,7 +19,7 @@ _ALONG_LANES = lax.GatherDimensionNumbers((), (1,), (1,), (0,), (0,))
 
 
 class Groups(NamedTuple):
-    """A block's scales and zero points as float32 scratch, from which a load spreads one row."""
+    """A block's scales and zero points as float32 scratch, in which any row can be addressed."""
 
     scales: Any
     zeros: Any
@@ -45,7 +45,7 @@ class Groups(NamedTuple):
                     self.zeros[_run(field, plan), lanes] = zeros.astype(jnp.float32)
 
     def read(self, group: Array, plan: Plan) -> tuple[Array, Any]:
-        """Returns scales [1, columns], and what `levels` gives for zero: a row, a number or None."""
+        """Returns scales [1, columns], and the level of zero: a row, a number or None."""
         problem = plan.problem
         by_field = lax.rem(group, GROUPS_PER_ROW) * run_rows(plan) + lax.div(group, GROUPS_PER_ROW)
         scales = self.scales[pl.ds(by_field if problem.scale_dtype == np.uint8 else group, 1), :]

@@ -124,7 +124,7 @@ class Plan:
 
     @property
     def vmem_bytes(self) -> int:
-        """Two copies of each block, the scratch, and one turn's values if none stay in registers."""
+        """Two copies of each block, the scratch, and a turn's values if all were spilled."""
         problem, (inner, outer) = self.problem, self.widths
         rows, groups = _round_up(self.rows, 16), _round_up(problem.group_rows, 8) * GROUPS_PER_ROW
         words = self.slabs * SLAB * self.columns * problem.bits // 8

@@ -1,4 +1,4 @@
-"""One of two processes that train a model: `python -m tests.devices.worker BASE OUT first|again`."""
+"""One of two training processes: `python -m tests.devices.worker BASE OUT first|again`."""
 
 import json
 import os
