@@ -28,7 +28,7 @@ def float_reader(
         stored = jax.make_array_from_callback(
             shape[::turn],
             NamedSharding(mesh, P(*spec[::turn])),
-            lambda index: tensors.part(tensor_name(path), index),
+            lambda index: tensors.part(tensor_name(path), index or ()),
         )
         return stored if turn == 1 else stored.T
 

@@ -131,11 +131,11 @@ def replicated(tree: Any) -> Any:
 
 
 def by_sequence(array: Array) -> Array:
-    """Under `jit`: shares the first axis out along "data", where it divides."""
+    """Under `jit`: shares [batch, time, ...] out along "data", by sequences or else by tokens."""
     if (mesh := traced_mesh(array)) is None:
         return array
-    rows = NamedSharding(mesh, P(axis_for(len(array), mesh, DATA)))
-    return lax.with_sharding_constraint(array, rows)
+    rows, tokens = (axis_for(length, mesh, DATA) for length in array.shape[:2])
+    return lax.with_sharding_constraint(array, NamedSharding(mesh, P(rows, () if rows else tokens)))
 
 
 def to_host(array: Any) -> np.ndarray:

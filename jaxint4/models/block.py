@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxint4.core.sharding import by_sequence
 from jaxint4.models.attention import LayerCache
 from jaxint4.models.config import BlockConfig, Norm
 from jaxint4.models.sharded import attend, attend_cached
@@ -117,5 +118,5 @@ class Block:
         return rms_norm(q, self.q_norm, norm), rms_norm(k, self.k_norm, norm), v
 
     def _finish(self, x: Array, mixed: Array) -> Array:
-        x = self.add_attention(x, mixed)
-        return self.add_mlp(x, self.gate(self.mlp_input(x)))
+        x = by_sequence(self.add_attention(x, mixed))
+        return by_sequence(self.add_mlp(x, self.gate(self.mlp_input(x))))

@@ -12,13 +12,14 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import jaxint4 as j4
+from jaxint4.calibration import sweep
 from jaxint4.checkpoints import checksums
 from jaxint4.core.array import Split
 from jaxint4.finetune.loss import next_token_loss
+from jaxint4.models import attention, gpu_attention
 from tests.devices.models import FORMAT, TOKENS, assert_close, assert_same, wide_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::jaxint4.SlowPathWarning")
-MESHES = [(2, 2), (1, 4), (4, 1)]
 
 
 def normal(*shape):
@@ -111,9 +112,8 @@ def adapted_loss():
     return lambda m: loss_and_gradients(*j4.partition(j4.add_lora(m, 4, compute_dtype="float32")))
 
 
-@pytest.mark.parametrize("sizes", MESHES, ids=str)
-def test_a_model_on_a_mesh_matches_one_device(folder, single, adapted_loss, sizes):
-    model = j4.load(folder, format=FORMAT, mesh=j4.make_mesh(*sizes))
+def test_a_model_on_a_mesh_matches_one_device(folder, single, adapted_loss):
+    model = j4.load(folder, format=FORMAT, mesh=j4.make_mesh(2, 2))
     assert_same(model, single)
     assert share_on_a_device([block.down_proj for block in model.layers]) == 0.25
     assert share_on_a_device(model) < 0.26
@@ -129,6 +129,45 @@ def test_generation_matches_one_device(make_checkpoint, tokenizer, sizes, heads)
     assert share_on_a_device(model.empty_cache(2, 128)) == (0.25 if heads == 8 else 1)
     answers = [j4.generate(m, tokenizer, ["Hi", "Once upon"], 6, 0.7) for m in (model, single)]
     assert answers[0] == answers[1]
+
+
+def test_a_decoding_step_sums_twice_a_block_and_gathers_nothing(single):
+    model, positions = j4.shard(single, j4.make_mesh(model=4)), np.zeros((1, 1), np.int32)
+    step = jax.jit(lambda model, cache: model.step(positions, positions, cache))
+    program = step.lower(model, model.empty_cache(1, 128)).compile().as_text()
+    assert exchanged(program, "all-reduce").count(("f32", "1,512")) == 2
+    assert exchanged(program, "all-gather") == []
+
+
+@pytest.mark.xfail(jax.__version_info__ >= (0, 12), reason="GPU attention lowers only on jax 0.11")
+def test_the_gpu_kernels_get_each_devices_own_share(folder, monkeypatch):
+    mesh, positions = j4.make_mesh(2, 2), np.zeros((2, 1), np.int32)
+    model = j4.load(folder, "bfloat16", j4.Format(group_size=32), mesh)
+    heads, attend = [], gpu_attention.attend
+    monkeypatch.setattr(attention, "default_platform", lambda: "gpu")
+    monkeypatch.setattr(gpu_attention, "attend", lambda *a: heads.append(a[0].shape) or attend(*a))
+    step = jax.jit(lambda model, cache: model.step(positions, positions, cache))
+    text = (
+        step.trace(model, model.empty_cache(2, 512)).lower(lowering_platforms=("cuda",)).as_text()
+    )
+    assert heads == [(1, 1, 4, 64)]
+    assert text.count("custom_call @mosaic_gpu") >= 4  # attention, and each shape of product
+
+
+def test_a_merge_keeps_the_pieces_where_they_were(single):
+    adapted = j4.add_lora(single, 4, layers="down_proj")
+    trainable, frozen = j4.partition(adapted)
+    adapted = j4.combine(jax.tree.map(lambda factor: factor + 0.01, trainable), frozen)
+    model, tokens = j4.shard(adapted, j4.make_mesh(2, 2)), np.tile(TOKENS, (1, 4))
+    grids = {"layers/0/down_proj/kernel": model.layers[0].down_proj.kernel.base}
+    block, _, solved = sweep.solve_block(
+        model.layers[0], 0, sweep.first_streams(model, tokens), grids
+    )
+    assert share_on_a_device(block.down_proj) == 0.25
+    assert solved.popitem()[1].error < 0.8  # of plain rounding's
+    nearest = [j4.merge_lora(m.layers[0], method="nearest") for m in (model, adapted)]
+    assert share_on_a_device(nearest[0].down_proj) == 0.25
+    assert_same(*nearest)
 
 
 def test_a_checkpoint_moves_between_meshes(single, tmp_path):

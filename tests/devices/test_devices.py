@@ -17,7 +17,7 @@ from jaxint4.cli.devices import open_mesh
 from tests.devices.models import wide_checkpoint
 
 ROOT = Path(__file__).parents[2]
-ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
+ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 def test_four_devices():
