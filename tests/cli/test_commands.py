@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import shutil
@@ -8,22 +7,6 @@ import sys
 import pytest
 
 import jaxint4 as j4
-from jaxint4 import cli
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """Runs a command in this process; returns its status, stdout and stderr."""
-    monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)
-
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["jaxint4", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_quantize_then_summary(run, float_folder, tmp_path):
