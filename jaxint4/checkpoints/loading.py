@@ -96,7 +96,7 @@ def _load_model(
     settings = files.json("config.json")
     config = parse_config(settings)
     shapes = weight_shapes(config)
-    formats = _formats(shapes, fmt, skip, head_format)
+    formats = choose_formats(shapes, fmt, skip, head_format)
     if manifest:
         read = _open_native(source, manifest, shapes, mesh)
     elif foreign := packed.read_settings(source):
@@ -195,7 +195,7 @@ def _float_type(dtype: DTypeLike | None) -> np.dtype | None:
     return jnp.dtype(dtype)
 
 
-def _formats(
+def choose_formats(
     shapes: Shapes, fmt: Format | None, skip: Patterns, head_format: Format | None
 ) -> dict[str, Format | None]:
     # A tied head has no path of its own, but skipping it is no mistake.
