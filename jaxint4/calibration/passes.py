@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxint4.core.sharding import replicated
 from jaxint4.models.block import Block, Linear
@@ -40,6 +41,11 @@ def kernel_path(index: int, name: str) -> str:
     return f"layers/{index}/{name}/kernel"
 
 
+def paths_in(index: int, paths: Container[str]) -> dict[str, str]:
+    """Returns the block's kernel paths that are among `paths`, by the layer's name."""
+    return {name: path for name in LINEARS if (path := kernel_path(index, name)) in paths}
+
+
 def with_kernels(block: Block, kernels: dict[str, Any]) -> Block:
     layers: dict[str, Any] = {
         name: Linear(kernel, getattr(block, name).bias) for name, kernel in kernels.items()
@@ -54,23 +60,31 @@ def as_matrix(weight: Weight) -> Array:
     return dequantize(jnp.float32) if dequantize else jnp.asarray(weight, jnp.float32)
 
 
-def positions_of(x: Array) -> Array:
-    return jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2])
+def layout_of(x: Array) -> tuple[Array, Array]:
+    """Positions and segments. Naming the one segment selects the fused attention kernel."""
+    return jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2]), jnp.zeros(x.shape[:2], jnp.int32)
 
 
-def embed(model: Model, tokens: Any) -> Array:
-    return model.embed(jnp.asarray(tokens)).astype(jnp.bfloat16)
+def token_weights(before: Array, after: Array) -> Array:
+    """The next norm divides by a token's size, so the few huge tokens count for less."""
+    size = jnp.maximum(*(jnp.linalg.norm(x.astype(jnp.float32), axis=-1) for x in (before, after)))
+    typical = jnp.median(size)
+    return jnp.where(size > typical, typical / size, 1)
+
+
+def embed(model: Model, tokens: Any, dtype: DTypeLike = jnp.bfloat16) -> Array:
+    return dataclasses.replace(model, dtype=np.dtype(dtype)).embed(jnp.asarray(tokens))
 
 
 @jax.jit
 def forward(block: Block, x: Array) -> Array:
-    return block(x, positions_of(x))
+    return block(x, *layout_of(x))
 
 
 def trace(block: Block, x: Array) -> tuple[Array, dict[str, Array]]:
     """Returns the block's output, and the input [tokens, in] of each linear layer."""
     normed = block.attention_input(x)
-    mixed = block.attend(normed, positions_of(x))
+    mixed = block.attend(normed, *layout_of(x))
     x = block.add_attention(x, mixed)
     renormed = block.mlp_input(x)
     gated = block.gate(renormed)
@@ -78,11 +92,11 @@ def trace(block: Block, x: Array) -> tuple[Array, dict[str, Array]]:
     return block.add_mlp(x, gated), {name: rows(value) for site, value in seen for name in site}
 
 
-def final_states(model: Model, tokens: np.ndarray) -> list[Array]:
+def final_states(model: Model, tokens: np.ndarray, dtype: DTypeLike = jnp.bfloat16) -> list[Array]:
     """Returns the stream [1, time, hidden] that each window leaves the last block with."""
-    streams = [embed(model, window[None]) for window in tokens]
+    streams = [embed(model, window[None], dtype) for window in tokens]
     for block in model.layers:
-        streams = [forward(block, x) for x in streams]
+        streams = jax.block_until_ready([forward(block, x) for x in streams])
     return streams
 
 

@@ -1,35 +1,271 @@
-"""`calibrate`."""
+"""`calibrate`: text, sensitivity, one block after another, then tuning."""
 
 import dataclasses
+import hashlib
+import importlib.metadata
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxint4.calibration import passes, sensitivity, sweep, text, tuning
-from jaxint4.calibration.recipes import RECIPES
+from jaxint4.calibration import awq, corpus, mixed, passes, sensitivity, streaming, sweep, tuning
+from jaxint4.calibration.corpus import Corpus
+from jaxint4.calibration.journal import Journal
+from jaxint4.calibration.recipes import Recipe, recipe_for
+from jaxint4.calibration.sensitivity import Sensitivity
+from jaxint4.calibration.solver import check_finite
+from jaxint4.calibration.text import Progress
+from jaxint4.checkpoints.adapter import fingerprint
+from jaxint4.checkpoints.loading import choose_formats
+from jaxint4.checkpoints.source import Location
 from jaxint4.core.format import INT4, Format
-from jaxint4.core.trees import quantize
-from jaxint4.models.decoder import Model
+from jaxint4.core.paths import Patterns
+from jaxint4.core.trees import named_leaves
+from jaxint4.models.block import Block
+from jaxint4.models.decoder import Model, build_model, weight_shapes
+from jaxint4.models.sampling import check_count
+
+_MOST_WEIGHTS_IN_8_BITS = 2_000_000_000
 
 
-def calibrate(model: Model, fmt: Format = INT4, data: Any = None, method: str = "best") -> Model:
-    """Quantizes a float model's linear layers so that its predictions change least."""
-    if method not in RECIPES:
-        raise ValueError(f"method must be one of {', '.join(RECIPES)}; got {method!r}.")
-    recipe, stand_in = RECIPES[method], quantize(model, Format("int8"))
-    share = min(1.0, model.config.blocks[0].intermediate / 1536)
-    solving, measuring, steps = (
-        round(share * count) for count in (recipe.solving, recipe.sensitivity, recipe.tuning)
-    )
-    length = min(512, model.config.context) if data is None else np.shape(data)[1]
-    tokens = text.write_text(stand_in, solving + steps, length)
-    if data is not None:
-        tokens[::2][: len(data)] = model.check_tokens(data)[: len(tokens[::2])]
-    known = sensitivity.measure(stand_in, tokens[:measuring]) if measuring else None
-    streams, blocks = sweep.first_streams(model, tokens[:solving]), []
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """A finished run.
+
+    Attributes:
+        text: What it learned from, and what was held out.
+        errors: By path, each layer's error on that text as a share of plain rounding's.
+        notes: By path, any extra damping or fallback that a layer needed.
+    """
+
+    model: Model
+    text: Corpus
+    errors: dict[str, float]
+    notes: dict[str, str]
+
+
+def calibrate(
+    model: Model | Location,
+    fmt: Format = INT4,
+    data: Any = None,
+    method: str = "best",
+    **options: Any,
+) -> Model:
+    """Quantizes a float model's linear layers so that its predictions change least.
+
+    Args:
+        model: A loaded model; or a folder or hub id, which is then read one block at a time.
+        data: int[windows, time] from the text that matters most. The model's own is added to it.
+        method: "best", "gptq" or "awq".
+        **options: `skip`, `bits`, `effort`, `seed`, `checkpoint_dir` and `progress`, as in `run`.
+    """
+    result = run(model, fmt, data, method, **options)
+    for path, note in result.notes.items():
+        warnings.warn(f"{path}: {note}.", stacklevel=2)
+    return result.model
+
+
+def run(
+    model: Model | Location,
+    fmt: Format = INT4,
+    data: Any = None,
+    method: str = "best",
+    *,
+    skip: Patterns = (),
+    bits: float | None = None,
+    effort: float = 1.0,
+    seed: int = 0,
+    checkpoint_dir: Location | None = None,
+    progress: Progress | None = None,
+) -> Calibration:
+    """As `calibrate`, with a record of the run.
+
+    Args:
+        skip: Globs for layers to leave as they are.
+        bits: The mean bits per weight of the other layers. What `fmt` leaves of that goes to
+            those that rounding damages most, as smaller groups, 8 bits or floats.
+        effort: Multiplies the amount of text.
+        checkpoint_dir: Keeps finished stages. A run with the same model, data and settings
+            resumes from them, and any other replaces them.
+        progress: Called with the work done so far, and its total.
+    """
+    if not isinstance(fmt, Format):
+        raise TypeError(f"The format must be a jaxint4.Format, such as jaxint4.INT4; got {fmt!r}.")
+    check_count(seed, "seed", least=0)
+    model = streaming.open_model(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(model, Model):
+        raise TypeError("calibrate takes a language model. For any other tree, use quantize.")
+    recipe = recipe_for(method, model.config, effort, bits is not None)
+    formats = layer_formats(model, fmt, skip)
+    given = corpus.check_data(model, data)
+    if bits is not None:
+        mixed.check_budget(bits, model, formats)
+    key = _checked_digest(model, given, (formats, fmt.table, recipe, bits, seed))
+    journal = Journal(None if checkpoint_dir is None else Path(checkpoint_dir).expanduser(), key)
+    journal.open()
+
+    meter = _Meter(recipe, progress)
+    text, known = _prepare(model, given, recipe, seed, journal, meter)
+    if bits is not None:
+        formats = mixed.choose_formats(model, formats, known, bits, recipe.between_outputs)
+    if not recipe.between_outputs:
+        known = {path: one._replace(outputs=None) for path, one in known.items()}  # type: ignore[arg-type]
+    solving, further = np.split(text.fitting, [recipe.solving])
+    student, records = _solve(model, solving, formats, recipe, known, journal, meter.of("solving"))
+    if len(further):
+        student = _tune(student, model, further, meter.of("tuning"))
+    errors = {path: error for path, (error, _) in records.items()}
+    notes = {path: note for path, (_, note) in records.items() if note}
+    return Calibration(student, text, errors, notes)
+
+
+def layer_formats(model: Model, fmt: Format, skip: Patterns) -> dict[str, Format]:
+    """Returns `fmt` for the path of each linear layer that is not skipped."""
+    chosen = choose_formats(weight_shapes(model.config), fmt, skip, None)
+    return {path: fmt for path in weight_shapes(model.config) if chosen.get(path)}
+
+
+def compare(original: Model, models: Mapping[str, Model], tokens: np.ndarray) -> dict[str, float]:
+    """Returns each model's mean KL from the original, running one block at a time."""
+    targets = passes.final_states(original, tokens, original.dtype)
+    return {n: tuning.divergence(one, original, tokens, targets) for n, one in models.items()}
+
+
+class _Meter:
+    """One measure of progress for all stages, each weighted by its cost in forward passes."""
+
+    def __init__(self, recipe: Recipe, progress: Progress | None) -> None:
+        self._progress = progress
+        self._costs = {
+            "writing": 3 * (recipe.solving + recipe.tuning),
+            "measuring": 5 * recipe.measuring,
+            "solving": (4 if recipe.feedback else 2) * recipe.solving + 100,
+            "tuning": 7 * recipe.tuning,
+        }
+
+    def of(self, stage: str) -> Progress:
+        costs, place = list(self._costs.values()), list(self._costs).index(stage)
+
+        def report(done: int, total: int) -> None:
+            if self._progress:
+                share = (sum(costs[:place]) + costs[place] * done / total) / sum(costs)
+                self._progress(round(1000 * share), 1000)
+
+        return report
+
+
+def _checked_digest(model: Model, given: np.ndarray, settings: object) -> str:
+    """Refuses weights that cannot be calibrated, and digests all that the result depends on."""
+    version = importlib.metadata.version("jaxint4")
+    digest = hashlib.sha256(repr((version, settings, model.files.contents)).encode())
+    digest.update(given.tobytes())
+
+    def add(prefix: str, part: Any) -> None:
+        for leaf in named_leaves(part):
+            name = prefix + leaf.names[0]
+            if isinstance(leaf.value, jax.Array):
+                check_finite(leaf.value, name)
+            elif prefix:
+                raise ValueError(f"{name} is quantized or adapted, and {streaming.ROUNDED_TWICE}")
+        digest.update(fingerprint(part).encode())
+
+    add("", passes.head_of(model))
     for index, block in enumerate(model.layers):
-        grids = {passes.kernel_path(index, name): fmt for name in passes.LINEARS}
-        block, streams, _ = sweep.solve_block(block, index, streams, grids, recipe.damping, known)
-        blocks.append(block)
-    student = dataclasses.replace(model, layers=tuple(blocks))
-    return tuning.tune(student, model, tokens[solving:]) if steps else student
+        add(f"layers/{index}/", block)
+    return digest.hexdigest()[:32]
+
+
+def _prepare(
+    model: Model, given: np.ndarray, recipe: Recipe, seed: int, journal: Journal, meter: _Meter
+) -> tuple[Corpus, dict[str, Sensitivity]]:
+    """Writes the text and measures sensitivity. Both need the whole model, so a copy stands in."""
+    text, known = journal.read("text"), journal.read("sensitivity")
+    if text is None or (known is None and recipe.measuring):
+        stand_in = _stand_in(model)
+    if text is None:
+        try:
+            count = recipe.solving + recipe.tuning
+            text = corpus.gather(stand_in, given, count, seed, meter.of("writing"))._asdict()
+        except ValueError:
+            _name_overflow(model)
+            raise
+        journal.write("text", text)
+    text = Corpus(**{name: np.asarray(windows) for name, windows in text.items()})
+    if known is None and recipe.measuring:
+        windows = text.fitting[: recipe.measuring]
+        measured = sensitivity.measure(stand_in, windows, meter.of("measuring"))
+        known = {path: one._asdict() for path, one in measured.items()}
+        journal.write("sensitivity", known)
+    return text, {path: Sensitivity(**one) for path, one in (known or {}).items()}
+
+
+def _stand_in(model: Model) -> Model:
+    weights = sum(map(math.prod, weight_shapes(model.config).values()))
+    fmt = Format("int8") if weights <= _MOST_WEIGHTS_IN_8_BITS else Format(group_size=32)
+    blocks = streaming.rounded(model, layer_formats(model, fmt, ())).layers
+    return streaming.with_blocks(model, tuple(blocks))
+
+
+def _name_overflow(model: Model) -> None:
+    """Raises at the first layer whose input is not finite, if a few tokens show one."""
+    x = passes.embed(model, np.arange(min(64, model.config.vocab, model.config.context))[None])
+    for index, block in enumerate(model.layers):
+        x, inputs = passes.trace(block, x)
+        for name in passes.LINEARS:
+            check_finite(inputs[name], passes.kernel_path(index, name))
+        check_finite(x, passes.kernel_path(index, passes.LINEARS[-1]))
+
+
+def _solve(
+    model: Model,
+    tokens: np.ndarray,
+    formats: Mapping[str, Format],
+    recipe: Recipe,
+    known: dict[str, Sensitivity],
+    journal: Journal,
+    progress: Progress,
+) -> tuple[Model, dict[str, tuple[float, str | None]]]:
+    """Returns the quantized model, and each layer's error and note."""
+    finished, streams = _resume(journal) or ([], sweep.first_streams(model, tokens))
+    for index in range(len(finished), len(model.layers)):
+        block: Block = model.layers[index]
+        if recipe.feedback:
+            own = {path: known.pop(path) for path in passes.paths_in(index, known).values()}
+            solved = sweep.solve_block(block, index, streams, formats, recipe.damping, own)
+        else:
+            solved = awq.solve_block(block, index, streams, formats)
+        block, streams, solutions = solved
+        weights = {f"layers/{index}/{x.names[0]}": x.value for x in named_leaves(block)}
+        records = {path: (one.error, one.note) for path, one in solutions.items()}
+        finished.append({"weights": weights, "records": records})
+        journal.write(f"block-{index}", finished[-1])
+        journal.write("streams", {"blocks": index + 1, **streams._asdict()})
+        progress(index + 1, len(model.layers))
+
+    weights = {path: value for one in finished for path, value in one["weights"].items()}
+    blocks = build_model(model.config, lambda path, _: weights.get(path), model.dtype).layers
+    records = {path: record for one in finished for path, record in one["records"].items()}
+    return streaming.with_blocks(model, blocks), records
+
+
+def _resume(journal: Journal) -> tuple[list[Any], sweep.Streams] | None:
+    if (state := journal.read("streams")) is None:
+        return None
+    finished = [journal.read(f"block-{index}") for index in range(state.pop("blocks"))]
+    return None if None in finished else (finished, sweep.Streams(**state))
+
+
+def _tune(student: Model, teacher: Model, tokens: np.ndarray, progress: Progress) -> Model:
+    """Keeps the tuned model only if it does better on windows that tuning did not see."""
+    targets, checked = passes.final_states(teacher, tokens), max(1, len(tokens) // 12)
+    tuned = tuning.tune(student, teacher, tokens[checked:], targets[checked:], progress=progress)
+    before, after = (
+        tuning.divergence(one, teacher, tokens[:checked], targets[:checked])
+        for one in (student, tuned)
+    )
+    return tuned if after < before else student

@@ -1,32 +1,54 @@
 """What each method does, and on how much text."""
 
 import dataclasses
-from typing import Literal
+import math
 
 from jaxint4.calibration.solver import DAMPING, Damping
+from jaxint4.models.config import Config
 
-Method = Literal["best", "gptq", "awq"]
+_FULL_WIDTH = 1536  # a narrower model has fewer directions to measure, and needs less text
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Counts are of windows, for a model of full size.
+    """Counts are of windows of text.
 
     Attributes:
-        solving: Windows that the layers are solved on.
-        sensitivity: Windows, among those, that the gradients are measured on.
-        tuning: Further windows, one for each step of tuning.
+        solving: Those that the layers are solved on.
+        measuring: Those, among them, that each layer's sensitivity is measured on.
+        tuning: Further ones, each a step of tuning.
         feedback: Round with error feedback; otherwise scale channels and clip.
+        between_outputs: Feed errors forward between a layer's outputs too.
     """
 
     solving: int
-    sensitivity: int = 0
+    measuring: int
     tuning: int = 0
     feedback: bool = True
+    between_outputs: bool = False
     damping: Damping = DAMPING
 
 
-RECIPES: dict[str, Recipe] = {
-    "best": Recipe(solving=128, sensitivity=32, tuning=32),
-    "gptq": Recipe(solving=48),
+RECIPES = {
+    "best": Recipe(solving=128, measuring=32, tuning=0, between_outputs=True),
+    "gptq": Recipe(solving=40, measuring=4),
+    "awq": Recipe(solving=24, measuring=0, feedback=False),
 }
+_MEASURING_FOR_BITS = 16
+
+
+def recipe_for(method: str, config: Config, effort: float, is_mixed: bool) -> Recipe:
+    """Returns the method's recipe, with as much text as suits the model and the effort."""
+    if method not in RECIPES:
+        raise ValueError(f"method must be one of {', '.join(RECIPES)}; got {method!r}.")
+    if not 0 < effort <= 16:
+        raise ValueError(f"effort must be above 0 and at most 16, got {effort}.")
+    recipe = RECIPES[method]
+    share = effort * min(1.0, max(config.hidden, config.blocks[0].intermediate) / _FULL_WIDTH)
+    measuring = max(recipe.measuring, _MEASURING_FOR_BITS * is_mixed)
+    return dataclasses.replace(
+        recipe,
+        solving=max(2, math.ceil(share * recipe.solving)),
+        measuring=math.ceil(share * measuring),
+        tuning=math.floor(share * recipe.tuning),
+    )

@@ -14,6 +14,8 @@ from jaxint4.calibration.text import Progress
 from jaxint4.models.block import Block
 from jaxint4.models.decoder import Model
 
+# Gating leaves these outputs all but independent, so what seems to tie them is noise.
+_GATED = passes.SITES[2]
 _MOST_BYTES = 600_000_000  # for all layers together, which sets the size of the blocks
 
 
@@ -36,7 +38,12 @@ def measure(
     model: Model, tokens: np.ndarray, progress: Progress | None = None
 ) -> dict[str, Sensitivity]:
     """Returns each linear layer's sensitivity, by kernel path, on windows [count, time]."""
-    widths = sum(shape[1] for b in model.config.blocks for shape in b.linear_shapes().values())
+    widths = sum(
+        shape[1]
+        for b in model.config.blocks
+        for name, shape in b.linear_shapes().items()
+        if name not in _GATED
+    )
     reduce = _reducer(_MOST_BYTES // (4 * widths))
     head, totals = passes.head_of(model), dict[int, Any]()
     for done, window in enumerate(tokens):
@@ -81,12 +88,17 @@ def _reducer(largest: int) -> Any:
         sums = {}
         for name, gradient in found.outputs.items():
             count = gradient.shape[1]
-            size = max(n for n in range(1, max(largest, 16) + 1) if count % n == 0)
+            most = 1 if name in _GATED else max(largest, 16)
+            size = max(n for n in range(1, most + 1) if count % n == 0)
             blocks = gradient[1:].reshape(len(gradient) - 1, -1, size).swapaxes(0, 1)
             blocks = jnp.pad(blocks, ((0, 0), (1, 0), (0, 0)))
             squares = (gradient.astype(jnp.float32) ** 2).sum(-1)
             inputs = squares @ found.inputs[name].astype(jnp.float32) ** 2
-            sums[name] = passes.outer_sum(blocks, blocks), inputs, squares[0], squares[1:].sum()
+            if size > 1:
+                outputs = passes.outer_sum(blocks, blocks)
+            else:
+                outputs = (gradient[1:].astype(jnp.float32) ** 2).sum(0)[:, None, None]
+            sums[name] = outputs, inputs, squares[0], squares[1:].sum()
         return sums
 
     return reduce
@@ -103,5 +115,5 @@ def _means(
 ) -> Sensitivity:
     rest = jnp.maximum(rest, 1e-30)
     return Sensitivity(
-        outputs / (windows * time), inputs / (first + rest), (first * (time - 1) / rest)[None]
+        outputs / (windows * time), inputs / (first + rest), first * (time - 1) / rest
     )

@@ -1,5 +1,6 @@
 """The solver: the codes of one layer that best keep its outputs."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -83,8 +84,7 @@ def solve(
         >>> solve(weight, Statistics(x.T @ x), Format()).error < 0.5
         True
     """
-    if not all_finite((weight, seen)):
-        raise ValueError(f"{name} met NaN or infinite values, in its weights or its activations.")
+    check_finite((weight, seen), name)
     is_fixed = isinstance(grid, QuantizedArray)
     nearest = quantize_array(weight, grid, name=name) if isinstance(grid, Format) else grid
     if nearest.shape != weight.shape or seen.hessian.shape != (len(weight),) * 2:
@@ -92,7 +92,13 @@ def solve(
             f"{name} has shape {weight.shape}, but its grid has shape {nearest.shape} and its "
             f"Hessian {seen.hessian.shape}."
         )
-    nearest = _nearest_on(weight, nearest) if is_fixed else nearest
+    if nearest.order is not None:  # solved in the order that its rows are stored in
+        rows = nearest.order
+        cross = None if seen.cross is None else seen.cross[rows]
+        seen = seen._replace(hessian=seen.hessian[rows][:, rows], cross=cross)
+        found = solve(weight[rows], seen, dataclasses.replace(nearest, order=None), damping, name)
+        return found._replace(weight=dataclasses.replace(found.weight, order=rows))
+    nearest = nearest_on(weight, nearest) if is_fixed else nearest
     if not np.diagonal(seen.hessian).any():
         return Solution(nearest, 1.0, "its inputs were all zero, so it was rounded to nearest")
 
@@ -108,13 +114,20 @@ def solve(
     return Solution(solved, float(error), note)
 
 
+def check_finite(tree: object, name: str) -> None:
+    if not all_finite(tree):
+        raise ValueError(f"{name} met NaN or infinite values, in its weights or its activations.")
+
+
 @jax.jit
 def all_finite(tree: object) -> Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 @jax.jit
-def _nearest_on(weight: Array, grid: QuantizedArray) -> QuantizedArray:
+def nearest_on(weight: Array, grid: QuantizedArray) -> QuantizedArray:
+    """Rounds to the nearest codes under the scales and zero points of `grid`."""
+    weight = grid.to_stored_order(weight, 0)
     group = jnp.arange(len(weight)) // grid.format.group_length(len(weight))
     scales, zeros = jax.tree.map(lambda a: a[group], storage.grid_of(grid))
     codes = grids.encode(weight.astype(jnp.float32), scales, zeros, grid.format)
@@ -131,7 +144,7 @@ def _solve(
         lower = jnp.linalg.cholesky(damped(seen.hessian, damping.regression))
         target += jax.scipy.linalg.cho_solve((lower, True), seen.cross / unit)
     hessian = damped(seen.hessian, damping.rounding)
-    if seen.outputs is None:
+    if seen.outputs is None or seen.outputs.shape[-1] == 1:
         size = max(size for size in range(1, 9) if count % size == 0)
         outputs = jnp.broadcast_to(jnp.eye(size), (count // size, size, size))
     else:

@@ -75,5 +75,5 @@ def _scale_codes(scales: Array, meta: Array) -> Array:
 def _pack(
     like: QuantizedArray, codes: Array, scales: Array, zeros: Array | None, meta: Array | None
 ) -> QuantizedArray:
-    names = "format", "weight_shape", "in_axes", "dtype", "layout"
+    names = "format", "weight_shape", "in_axes", "dtype", "layout", "split"
     return pack(codes, scales, zeros, meta, **{name: getattr(like, name) for name in names})

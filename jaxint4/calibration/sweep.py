@@ -53,9 +53,9 @@ def solve_block(
     """
     student, solutions = teacher, {}
     for site, names in enumerate(SITES):
-        paths = {n: path for n in names if (path := passes.kernel_path(index, n)) in grids}
+        paths = {n: path for n, path in passes.paths_in(index, grids).items() if n in names}
         known = {n: sensitivity[path] for n, path in paths.items()} if sensitivity else {}
-        firsts = {n: known[n].first_token if known else np.float32(1) for n in paths}
+        firsts = {n: known[n].first_token if known else None for n in paths}
         sums, kept, after = _observe(site, student, teacher, streams, firsts)
         for name, path in paths.items():
             kernel = getattr(teacher, name).kernel
@@ -85,13 +85,13 @@ def _solve_in_place(
 def _input(site: int, block: Block, x: Array) -> Array:
     if site < 2:
         normed = block.attention_input(x)
-        return block.attend(normed, passes.positions_of(x)) if site else normed
+        return block.attend(normed, *passes.layout_of(x)) if site else normed
     return block.gate(block.mlp_input(x)) if site == 3 else block.mlp_input(x)
 
 
 @functools.partial(jax.jit, static_argnames="site")
 def _observe(
-    site: int, student: Block, teacher: Block, streams: Streams, firsts: dict[str, Array]
+    site: int, student: Block, teacher: Block, streams: Streams, firsts: dict[str, Array | None]
 ) -> tuple[dict[str, tuple[Array, Array]], Array | None, Array | None]:
     """Returns each layer's Hessian and cross term, attention's output, and the teacher's stream."""
     adds_to_stream = site % 2 == 1
@@ -105,10 +105,10 @@ def _observe(
             miss = matmul(miss, getattr(teacher, SITES[site][0]).kernel)
             if not teacher.config.output_norms:
                 miss += rows(theirs - ours)
-                weights = _token_weights(theirs[0], after)
+                weights = passes.token_weights(theirs[0], after)
         sums = {}
         for name, first in firsts.items():
-            root = (weights if first.ndim == 0 else weights.at[0].set(jnp.sqrt(first[0])))[:, None]
+            root = (weights if first is None else weights.at[0].set(jnp.sqrt(first)))[:, None]
             seen, missed = ((a * root).astype(a.dtype) for a in (rows(x), miss))
             sums[name] = outer_sum(seen, seen), outer_sum(seen, missed)
         return sums, (x[0] if site == 1 else None, after)
@@ -123,13 +123,6 @@ def _observe(
         for name, (hessian, cross) in sums.items():
             sums[name] = hessian, cross @ passes.as_matrix(getattr(teacher, name).kernel)
     return sums, kept, after
-
-
-def _token_weights(before: Array, after: Array) -> Array:
-    """The next norm divides by a token's size, so the few huge tokens count for less."""
-    size = jnp.maximum(*(jnp.linalg.norm(x.astype(jnp.float32), axis=-1) for x in (before, after)))
-    typical = jnp.median(size)
-    return jnp.where(size > typical, typical / size, 1)
 
 
 @functools.partial(jax.jit, static_argnames="site")

@@ -1,51 +1,182 @@
 """`jaxint4 quantize`."""
 
+import dataclasses
+import hashlib
+import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import numpy as np
 from typer import Argument, Option
 
+from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
+from jaxint4.checkpoints.foreign import packed
+from jaxint4.checkpoints.loading import choose_formats, load_tokenizer
 from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import locate
 from jaxint4.cli import options
-from jaxint4.cli.console import progress_bar, show, show_json
+from jaxint4.cli.console import note, progress_bar, show, show_json
 from jaxint4.core.format import DoubleQuant, Format, Grid
+from jaxint4.core.nearest import quantize_array
+from jaxint4.models.decoder import TABLES, Model, weight_shapes
 from jaxint4.reports.summary import summary
+from jaxint4.reports.text import table
 
 _HEAD = Format("int8", 64, symmetric=True)
+_MOST_TOKENS = 1 << 20  # of --data, which is more than any effort uses
 
 
 def quantize(
     name: options.ModelName,
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.")],
-    method: Annotated[Literal["nearest"], Option(help="How codes are chosen.")] = "nearest",
+    method: Annotated[
+        Literal["best", "gptq", "awq", "nearest"], Option(help="How codes are chosen.")
+    ] = "best",
+    data: Annotated[
+        Path | None, Option(metavar="FILE", help="Text or JSON Lines to mix with the model's own.")
+    ] = None,
     grid: Annotated[Grid, Option(help="The levels that a weight can take.")] = "int4",
     group_size: Annotated[int, Option(help="Inputs that share a scale; -1 for all.")] = 64,
     symmetric: Annotated[bool, Option("--symmetric", help="No zero points.")] = False,
     double_quant: Annotated[DoubleQuant | None, Option(help="Store scales in 8 bits.")] = None,
+    bits: Annotated[
+        float | None,
+        Option(help="Mean bits per linear weight; the extra goes where it helps most."),
+    ] = None,
     skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these float.")] = None,
     int8_head: Annotated[
         bool, Option("--int8-head", help="Store the embedding and output head in 8 bits.")
     ] = False,
+    effort: Annotated[float, Option(help="Multiplies the amount of calibration text.")] = 1.0,
+    seed: options.Seed = 0,
     layout: Annotated[str, Option(help=f"One of {', '.join(LAYOUTS)}.")] = "native",
     force: Annotated[bool, Option("--force", help="Replace a checkpoint in OUT.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Quantize a float model, and save it with its tokenizer."""
+    """Quantize a float model, and save it with its tokenizer. An interrupted run resumes."""
     fmt = Format(grid, None if group_size == -1 else group_size, symmetric, double_quant)
     check_layout(layout)
+    if layout == "peft":
+        raise ValueError("The peft layout holds adapters, and a quantized model has none.")
+    if method == "nearest" and (data or bits is not None or effort != 1):
+        raise ValueError(
+            "--method nearest reads no text, so it takes no --data, --bits or --effort."
+        )
+    if bits is not None and layout in packed.LAYOUTS:
+        raise ValueError(
+            f"--bits mixes formats, which the {layout} layout may not hold. Write the native "
+            "layout, then try jaxint4 convert."
+        )
     out = out.expanduser()
     check_apart(out, locate(name).folder)
     check_destination(out, force)
-    head = _HEAD if int8_head else None
-    model = options.load_model(name, format=fmt, skip=skip or (), head_format=head)
-    with progress_bar(f"Saving {out}"):
-        save(model, out, layout, overwrite=force)
 
+    head, globs, kl = _HEAD if int8_head else None, skip or [], {}
+    if method == "nearest":
+        model = options.load_model(name, format=fmt, skip=globs, head_format=head)
+    else:
+        settings = {"bits": bits, "effort": effort, "seed": seed, "checkpoint_dir": _stages(out)}
+        model, kl = _calibrate(name, fmt, head, globs, data, method, layout, settings)
+    quality = {f"KL on {source}, held out": figures[method] for source, figures in kl.items()}
+    with progress_bar(f"Saving {out}"):
+        save(model, out, layout, overwrite=force, card=Card(name, method, quality))
+    if kl:
+        from jaxint4.calibration.journal import clear
+
+        clear(_stages(out))
+    made = {"out": str(out), "layout": layout, "method": method}
+    _report(model, fmt, made, kl, as_json)
+
+
+def _calibrate(
+    name: str,
+    fmt: Format,
+    head: Format | None,
+    skip: list[str],
+    data: Path | None,
+    method: str,
+    layout: str,
+    settings: dict[str, Any],
+) -> tuple[Model, dict[str, dict[str, float]]]:
+    """Returns the model, and for each source of held-out text its KL and plain rounding's."""
+    from jaxint4.calibration import pipeline, streaming  # Optax is slow to import
+    from jaxint4.finetune.heap import kept_heap
+
+    tokens = None if data is None else _read(data, name)
+    original = streaming.open_model(name)
+    if not isinstance(original, Model):
+        raise ValueError(f"{name} holds a plain tree, not a language model.")
+    formats = choose_formats(weight_shapes(original.config), fmt, skip, head)
+    tables: dict[str, Any] = {
+        path: quantize_array(weight, head, axes=1, name=path)
+        for path in TABLES
+        if head and formats.get(path) and (weight := getattr(original, path)) is not None
+    }
+    nearest = streaming.rounded(original, pipeline.layer_formats(original, fmt, skip))
+    nearest = dataclasses.replace(nearest, **tables)
+    if layout in packed.LAYOUTS:  # a layout that cannot hold the format refuses now
+        packed.plan(streaming.with_blocks(nearest, tuple(nearest.layers)), layout)
+
+    with progress_bar(f"Calibrating {name}") as progress, kept_heap():
+        result = pipeline.run(
+            original, fmt, tokens, method, skip=skip, progress=progress, **settings
+        )
+    for path, text in result.notes.items():
+        note(f"{path}: {text}.")
+    model = dataclasses.replace(result.model, **tables)
+    held_out = {"the model's own text": result.text.own, "your text": result.text.given}
+    with progress_bar("Comparing with plain rounding"):
+        return model, {
+            source: pipeline.compare(original, {method: model, "nearest": nearest}, windows)
+            for source, windows in held_out.items()
+            if len(windows)
+        }
+
+
+def _read(path: Path, name: str) -> np.ndarray:
+    """Returns the file's tokens. Of a long file, passages from all over it."""
+    from jaxint4.finetune.readers import read_rows
+
+    tokenizer, passages = load_tokenizer(name), list[Any]()
+    for row in read_rows(path):
+        if row.messages and tokenizer.chat_template:
+            passages.append(row.messages)
+        else:
+            text = (row.text or "\n".join(m["content"] for m in row.messages)) + "\n\n"
+            passages += [text[at : at + 65536] for at in range(0, len(text), 65536)]
+    chosen, count = {}, 0
+    for index in np.random.default_rng(0).permutation(len(passages)):
+        if isinstance(passage := passages[index], str):
+            chosen[index] = tokenizer.encode(passage, add_special_tokens=False)
+        else:
+            chosen[index] = tokenizer.encode_chat(passage, add_generation_prompt=False)
+        if (count := count + len(chosen[index])) >= _MOST_TOKENS:
+            break
+    return np.array([token for index in sorted(chosen) for token in chosen[index]], np.int32)
+
+
+def _stages(out: Path) -> Path:
+    """Where an unfinished run waits. Not in OUT, since it holds the user's text."""
+    return (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        / "jaxint4"
+        / "unfinished"
+        / hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:16]
+    )
+
+
+def _report(
+    model: Model, fmt: Format, made: dict[str, str], kl: dict[str, dict[str, float]], as_json: bool
+) -> None:
     sizes = summary(model)
+    linear = [x for x in sizes.layers if x.name not in TABLES]
+    bits = float(np.average([x.bits for x in linear], weights=[np.prod(x.shape) for x in linear]))
     if as_json:
         totals = {key: getattr(sizes, key) for key in ("parameters", "nbytes", "bits_per_weight")}
-        made = {"out": str(out), "layout": layout, "method": method, "format": vars(fmt)}
-        return show_json(made | totals)
-    show(f"Wrote {out} ({layout}; {fmt})\n{sizes.totals}")
+        return show_json(made | {"format": vars(fmt)} | totals | {"linear_bits": bits, "kl": kl})
+    show(f"Wrote {made['out']} ({made['layout']}; {fmt})")
+    show(f"{sizes.totals}, {bits:.2f} in the linear layers")
+    if kl:
+        rows = [[source, *(f"{value:.4f}" for value in row.values())] for source, row in kl.items()]
+        show(table([["KL from the float model, held out", made["method"], "nearest"], *rows]))

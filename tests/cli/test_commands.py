@@ -11,13 +11,13 @@ import jaxint4 as j4
 
 def test_quantize_then_summary(run, float_folder, tmp_path):
     flags = "--grid", "nf4", "--group-size", "-1", "--skip", "v_proj", "--int8-head", "--json"
-    status, out, _ = run("quantize", float_folder, tmp_path, *flags)
+    status, out, _ = run("quantize", float_folder, tmp_path, "--method=nearest", *flags)
     summary = json.loads(run("summary", tmp_path, "--json")[1])
     assert status == 0 and json.loads(out)["nbytes"] == summary["nbytes"]
     formats = [layer["format"] for layer in summary["layers"][:4]]
     assert formats == ["int8 symmetric, group 64", *["nf4, per channel"] * 2, "float16"]
     assert run("quantize", float_folder, tmp_path)[0] == 1
-    assert run("quantize", float_folder, tmp_path, "--force")[0] == 0
+    assert run("quantize", float_folder, tmp_path, "--method=nearest", "--force")[0] == 0
 
 
 def test_force_never_replaces_the_input(run, float_folder, tmp_path):
