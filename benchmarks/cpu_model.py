@@ -50,7 +50,8 @@ class Bench:
         return path
 
     def native(self, *flags: str) -> Path:
-        return self.made("native" + "".join(flags), *COMMAND, "quantize", *flags, self.float)
+        command = *COMMAND, "quantize", "--method=nearest", *flags, self.float
+        return self.made("native" + "".join(flags), *command)
 
     def gguf(self, head: str) -> Path:
         source, python = self.options.llama_cpp, self.options.peers

@@ -1,9 +1,10 @@
-"""KL from the float model after `jaxint4 quantize`, beside plain rounding's, on several kinds of text.
+"""KL from the float model after `jaxint4 quantize`, on several kinds of text.
 
     python benchmarks/quality.py DATA_FOLDER [--model ID] [options of jaxint4 quantize]
 
 DATA_FOLDER holds wikitext2-test.txt, wikitext2-valid.txt, gsm8k-train.jsonl and e2e-dev.csv. The
 first three kinds are those that the recipes were chosen on. The others played no part in that.
+`--method nearest` gives the baseline.
 """
 
 import argparse
@@ -28,9 +29,9 @@ def kinds_of_text(data: Path, python: Path) -> dict[str, tuple[str, int]]:
         "wiki": ((data / "wikitext2-test.txt").read_text(), 16),
         "code": ((python / "argparse.py").read_text(), 6),
         "math": ("\n\n".join(f"{row['question']}\n{row['answer']}" for row in problems), 6),
-        "table": ("\n".join((data / "e2e-dev.csv").read_text().splitlines()[::23]), 3),
-        "legal": ((Path(__file__).parents[1] / "LICENSE").read_text(), 3),
-        "c": (Path("/usr/include/stdio.h").read_text(), 3),
+        "table": ("\n".join((data / "e2e-dev.csv").read_text().splitlines()[::23]), 2),
+        "legal": ((Path(__file__).parents[1] / "LICENSE").read_text(), 2),
+        "c": (Path("/usr/include/stdio.h").read_text(), 2),
     }
 
 
@@ -78,16 +79,11 @@ def main() -> None:
     print(", ".join(f"{value:.2f} {name}" for name, value in cost.items()))
 
     original = j4.load(arguments.model)
-    nearest = j4.quantize(original)
-    print("kind      KL  nearest  ratio  perplexity  float")
+    print("kind      KL  perplexity  float")
     for kind, (text, count) in kinds.items():
-        tokens = windows(text, min(count, arguments.windows))
-        new, plain = (j4.evaluate(model, tokens, original) for model in (ours, nearest))
-        print(
-            f"{kind:5} {new.kl:.4f} {plain.kl:8.4f} {new.kl / plain.kl:6.3f} "
-            f"{new.perplexity:11.2f} {new.reference_perplexity:6.2f}",
-            flush=True,
-        )
+        found = j4.evaluate(ours, windows(text, min(count, arguments.windows)), original)
+        figures = f"{found.kl:.4f} {found.perplexity:11.2f} {found.reference_perplexity:6.2f}"
+        print(f"{kind:5} {figures}", flush=True)
 
 
 if __name__ == "__main__":

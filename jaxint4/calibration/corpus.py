@@ -10,7 +10,6 @@ from jaxint4.models.tokenizer import Tokenizer
 
 WINDOW = 512
 HELD_OUT = 4  # windows of each source
-_TEMPERATURE = 0.8
 
 
 class Corpus(NamedTuple):
@@ -50,9 +49,7 @@ def gather(model: Model, given: np.ndarray, count: int, seed: int, progress: Pro
     # Two samples to a window: a small model's text drifts as it grows, and more openings vary more.
     wanted = count - len(theirs) + HELD_OUT
     half = -(-room // 2) + len(start)
-    samples = write_text(
-        model, 2 * wanted, half, temperature=_TEMPERATURE, seed=seed, progress=progress
-    )
+    samples = write_text(model, 2 * wanted, half, seed=seed, progress=progress)
     own = samples[:, len(start) :].reshape(wanted, -1)[:, :room]
     if not start:  # then any token may come first, where attention treats it as no other
         shifts = random.integers(1, 32, wanted) * (np.arange(wanted) % 4 > 0)
