@@ -29,6 +29,7 @@ _LAZY = {
     "load_tokenizer": "jaxint4.checkpoints.loading:load_tokenizer",
     "save": "jaxint4.checkpoints.saving:save",
     "save_adapter": "jaxint4.checkpoints.saving:save_adapter",
+    "merge_lora": "jaxint4.finetune.merge:merge_lora",
     "Trainer": "jaxint4.finetune.trainer:Trainer",
     "Batches": "jaxint4.finetune.batches:Batches",
     "read_examples": "jaxint4.finetune.examples:read_examples",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from jaxint4.finetune.batches import Batches
     from jaxint4.finetune.examples import read_examples
     from jaxint4.finetune.loss import next_token_loss
+    from jaxint4.finetune.merge import merge_lora
     from jaxint4.finetune.trainer import Trainer
     from jaxint4.models.decoder import Model
     from jaxint4.models.generation import generate, stream
@@ -67,8 +69,8 @@ else:
 __all__ = [
     "INT4",
     "NF4",
-    "Card",
     "Batches",
+    "Card",
     "Format",
     "Frozen",
     "Int4Dense",
@@ -90,6 +92,7 @@ __all__ = [
     "load_tokenizer",
     "make_mesh",
     "matmul",
+    "merge_lora",
     "next_token_loss",
     "partition",
     "quantize",

@@ -13,7 +13,9 @@ from jaxint4.cli.chat import chat
 from jaxint4.cli.console import note
 from jaxint4.cli.convert import convert
 from jaxint4.cli.evaluate import evaluate
+from jaxint4.cli.finetune import finetune
 from jaxint4.cli.generate import generate
+from jaxint4.cli.merge import merge
 from jaxint4.cli.quantize import quantize
 from jaxint4.cli.summary import summary
 
@@ -24,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (quantize, convert, generate, chat, evaluate, summary):
+for command in (quantize, convert, generate, chat, finetune, merge, evaluate, summary):
     app.command()(command)
 
 

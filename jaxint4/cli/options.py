@@ -24,6 +24,9 @@ System = Annotated[str | None, Option(help="A system message for the chat templa
 Adapter = Annotated[str | None, Option(metavar="DIR", help="An adapter to put on MODEL.")]
 PromptColumn = Annotated[str | None, Option(help="The column or field that holds prompts.")]
 CompletionColumn = Annotated[str | None, Option(help="The one that holds their answers.")]
+MaxLength = Annotated[
+    int | None, Option(min=2, help="The most tokens in one example; by default 1,024.")
+]
 
 
 def load_model(name: str, dtype: str | None = None, **options: Any) -> Model:

@@ -53,6 +53,7 @@ class Batches:
         self._per_row = max(
             n for n in range(1, batch_size + 1) if batch_size % n == 0 and n <= max(most, 1)
         )
+        self._whole_epochs = steps is None
         self._usual = 1.02 * mean * self._per_row
         self.accumulate = batch_size // self._per_row
         self.steps = -(-self._count // batch_size)
@@ -67,10 +68,14 @@ class Batches:
             yield pack(row, next(size for size in sizes if size >= total))
 
     def rows(self) -> Iterator[list[Example]]:
-        """Yields the examples of each row."""
+        """Yields the examples of each row. Asking for more steps leaves the first as they were."""
+        return itertools.islice(self._dealt(), len(self))
+
+    def _dealt(self) -> Iterator[list[Example]]:
         rng, count = np.random.default_rng(self._seed), len(self._examples)
         epochs = (rng.permutation(count).tolist() for _ in itertools.count())
-        order = itertools.islice(itertools.chain.from_iterable(epochs), self._count)
+        stop = self._count if self._whole_epochs else None
+        order = itertools.islice(itertools.chain.from_iterable(epochs), stop)
         size = self._per_row * max(1, min(_ROWS_BALANCED, count // self._per_row))
         for window in itertools.batched((self._examples[i] for i in order), size):
             whole = len(window) - len(window) % self._per_row

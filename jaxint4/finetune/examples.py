@@ -50,9 +50,9 @@ class Examples(Sequence[Example]):
 def read_examples(
     data: Data,
     tokenizer: Tokenizer,
-    *,
     prompt_column: str | None = None,
     completion_column: str | None = None,
+    *,
     max_length: int = MAX_LENGTH,
 ) -> Examples:
     """Reads and tokenizes training data. Only completions, assistants' turns and text are learned.

@@ -60,7 +60,7 @@ def _records(path: Path, chosen: Columns) -> Records:
         raise ValueError(f"{path} is named as plain text, which has no columns. Is it a .csv?")
     if re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', text):
         raise ValueError(f"{path} is named as plain text, but holds JSON. Rename it to .jsonl.")
-    return iter([(1, text.strip("\n"))] if text.strip() else [])
+    return iter([(1, text.rstrip().lstrip("\n"))] if text.strip() else [])
 
 
 def _json_records(path: Path, text: str) -> Records:

@@ -51,6 +51,7 @@ class Trainer:
             accumulated batches are weighted. One with a parameter `key` gets a fresh key each time.
             By default, `next_token_loss`.
         checkpoint_dir: Gets checkpoints, metrics.jsonl and loss.png. A run found there is resumed.
+        resume: With False, a run found there is deleted instead.
         checkpoint_every: Steps between checkpoints. The end and Ctrl-C save too.
         accumulate: Batches in one step; by default 1, or what `Batches` asks for.
         remat: Recompute activations in the backward pass; by default, for large batches.
@@ -71,6 +72,7 @@ class Trainer:
         loss: Callable[..., Any] | None = None,
         *,
         checkpoint_dir: str | os.PathLike[str] | None = None,
+        resume: bool = True,
         checkpoint_every: int = 50,
         accumulate: int | None = None,
         remat: bool | None = None,
@@ -101,7 +103,7 @@ class Trainer:
         self._score, self._gradient = _functions(loss, remat, _has_dropout(model))
         self._folder = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser()
         self._every, self._accumulate, self._progress = checkpoint_every, accumulate, progress
-        self._seed, self._settings = seed, dict(settings or {})
+        self._seed, self._settings, self._resume = seed, dict(settings or {}), resume
         self.history: list[Record] = []
 
     def fit(
@@ -281,6 +283,8 @@ class Trainer:
         except filelock.Timeout:
             raise FileExistsError(f"Another run is training in {folder}.") from None
         with held:
+            if not self._resume:
+                state.remove(state.checkpoints(saved))
             now = state.read(start, saved, identity)
             history.write_metrics(folder, now.history)
             try:

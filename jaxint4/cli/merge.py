@@ -1,0 +1,101 @@
+"""`jaxint4 merge`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from jaxint4.checkpoints import native
+from jaxint4.checkpoints.folder import check_apart, check_destination
+from jaxint4.checkpoints.foreign import packed
+from jaxint4.checkpoints.loading import base_of_adapter
+from jaxint4.checkpoints.saving import check_layout, save
+from jaxint4.checkpoints.source import locate
+from jaxint4.cli import options
+from jaxint4.cli.console import progress_bar, show, show_json
+from jaxint4.cli.devices import MeshSizes, open_mesh
+from jaxint4.core.adapters import without_lora
+from jaxint4.finetune.examples import MAX_LENGTH, read_examples
+from jaxint4.models.decoder import Model
+from jaxint4.models.families import parse_config
+from jaxint4.models.files import Files
+from jaxint4.models.tokenizer import Tokenizer
+
+
+def merge(
+    name: Annotated[str, Argument(metavar="ADAPTER", help="From `finetune`, or PEFT.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.")],
+    data: Annotated[Path | None, Option(metavar="FILE", help="The training data.")] = None,
+    prompt_column: options.PromptColumn = None,
+    completion_column: options.CompletionColumn = None,
+    max_length: options.MaxLength = None,
+    base: Annotated[str | None, Option(metavar="MODEL", help="The base, if it has moved.")] = None,
+    method: Annotated[
+        Literal["best", "nearest"], Option(help="nearest rounds most of a fine-tune away.")
+    ] = "best",
+    layout: Annotated[str, Option(help="As in `quantize`; dense is a 16-bit merge.")] = "native",
+    force: Annotated[bool, Option("--force", help="Replace a checkpoint in OUT.")] = False,
+    mesh: MeshSizes = None,
+    as_json: options.Json = False,
+) -> None:
+    """Merge an adapter into its base, in the base's format, and keep what it learned."""
+    check_layout(layout)
+    if layout == "peft":
+        raise ValueError("The peft layout holds adapters, unmerged. Use `convert` for it.")
+    if data is None and (prompt_column or completion_column):
+        raise ValueError("Columns are those of --data, which is missing.")
+    out, source = out.expanduser(), locate(name, [native.MANIFEST])
+    check_apart(out, source.folder)
+    check_destination(out, force)
+    model = options.load_model(base or name, adapter=name if base else None, mesh=open_mesh(mesh))
+    check_apart(out, (locate(base) if base else base_of_adapter(source) or source).folder)
+    if layout in packed.LAYOUTS:
+        packed.plan(without_lora(model), layout)  # refuses now what it would refuse later
+    examples = None
+    if data is not None:
+        files = model.files
+        columns, limit = (prompt_column, completion_column), length_limit(files, max_length)
+        examples = read_examples(data, Tokenizer(files), *columns, max_length=limit)
+    result = merge_into(out, model, examples, None, force, as_json, layout, method)
+    if as_json:
+        show_json(result)
+
+
+def merge_into(
+    out: Path,
+    model: Model,
+    examples: Any,
+    held_out: Any,
+    force: bool,
+    as_json: bool,
+    layout: str = "native",
+    method: str = "best",
+) -> dict[str, Any]:
+    """Merges and saves. Returns the figures, having shown them unless they are wanted as JSON."""
+    from jaxint4.finetune.merge import merge_lora  # Optax is slow to import
+
+    reports: list[Any] = []
+    with progress_bar("Merging") as progress:
+        merged = merge_lora(
+            model,
+            examples,
+            method="dense" if layout == "dense" else method,
+            held_out=held_out,
+            report=reports.append,
+            progress=progress,
+        )
+    with progress_bar(f"Saving {out}"):
+        save(merged, out, layout, overwrite=force)
+    if not as_json:
+        show(f"Wrote {out} ({layout})\n{reports[0]}")
+    return {"out": str(out), "layout": layout, "gain_kept": reports[0].gain_kept} | vars(reports[0])
+
+
+def length_limit(files: Files, asked: int | None) -> int:
+    """The longest example to keep, for the model that these files describe."""
+    if files.text("config.json") is None:
+        raise FileNotFoundError("The model's folder has no config.json.")
+    context = parse_config(files.json("config.json")).context
+    if asked and asked > context:
+        raise ValueError(f"--max-length is {asked}, but the model's context holds {context}.")
+    return asked or min(MAX_LENGTH, context)
