@@ -31,8 +31,7 @@ def kernel(
         for slab in range(plan.turn):
             start = pl.multiple_of((index * plan.turn + slab) * word_rows, word_rows)
             panels = [stored.words[p, pl.ds(start, word_rows), :] for p in range(plan.panels)]
-            lookup = None if table is None else table[:1, :]
-            runs += decode.levels(jnp.concatenate(panels, axis=1), lookup, plan)
+            runs += decode.levels(jnp.concatenate(panels, axis=1), table, plan)
         values, first = jnp.concatenate(runs), first_slab * SLAB + index * depth
         inputs = pl.ds(pl.multiple_of(index * depth, depth), depth)
         if plan.scales_sums:

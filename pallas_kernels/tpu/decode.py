@@ -59,15 +59,33 @@ def run_rows(plan: Plan) -> int:
     return -(-plan.problem.group_rows // 8) * 8
 
 
-def levels(words: Array, table: Array | None, plan: Plan) -> list[Array]:
-    """Returns a slab's unscaled values, exactly, as consecutive runs of rows."""
+def table_of(plan: Plan) -> np.ndarray | None:
+    """The levels along lanes: as floats, or as bfloat16's bits in each half of a word in turn."""
+    if not plan.problem.levels:
+        return None
+    table = np.resize(np.float32(plan.problem.levels), (8, LANES))
+    if plan.looks_up_halves:
+        table = table.astype(jnp.bfloat16).view(np.uint16).astype(np.uint32)
+        table[1] <<= 16
+    return table.view(np.int32) if plan.looks_up_halves else table
+
+
+def levels(words: Array, table: Any, plan: Plan) -> list[Array]:
+    """Returns a slab's unscaled values, as consecutive runs of rows."""
     bits = plan.problem.bits
     if plan.splices:  # two weights to an operation, and no conversion
         shifted = (words >> shift if shift else words for shift in range(0, 16, 4))
         return [pltpu.bitcast(w & 0x000F_000F | _SPLICED_BITS, jnp.bfloat16) for w in shifted]
+    if plan.looks_up_halves:  # each half of a word finds its level in place, with no repacking
+        words = lax.bitcast_convert_type(words, jnp.int32)
+        low, high = (
+            [_look_up(table[half : half + 1, :], _field(words, 4 * half + i, 4, 32)) for i in range(4)]
+            for half in range(2)
+        )
+        return [pltpu.bitcast(a | b, jnp.bfloat16) for a, b in zip(low, high, strict=True)]
     halves = pltpu.bitcast(words, jnp.uint16).astype(jnp.int32)
     codes = (_field(halves, field, bits, 16) for field in range(16 // bits))
-    return [c.astype(jnp.float32) if table is None else _look_up(table, c) for c in codes]
+    return [c.astype(jnp.float32) if table is None else _look_up(table[:1, :], c) for c in codes]
 
 
 def _run(field: int, plan: Plan) -> Any:

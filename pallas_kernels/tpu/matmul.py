@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.tpu.block import kernel
-from pallas_kernels.tpu.decode import Groups, run_rows
+from pallas_kernels.tpu.decode import Groups, run_rows, table_of
 from pallas_kernels.tpu.plan import GROUPS_PER_ROW, LANES, SLAB, Packed, Plan
 
 
@@ -34,7 +33,7 @@ def matmul(x: Array, weight: Packed, plan: Plan, interpret: Any = False) -> Arra
     weight_specs = jax.tree.map(all_groups, weight)._replace(
         words=pl.BlockSpec(word_block, lambda *at: (*place(*at), 0))
     )
-    table = np.resize(np.float32(problem.levels), (8, LANES)) if problem.levels else None
+    table = table_of(plan)
     per_group = pltpu.VMEM((GROUPS_PER_ROW * run_rows(plan), plan.columns), jnp.float32)
     out = jax.ShapeDtypeStruct(
         (problem.rows, out_width),

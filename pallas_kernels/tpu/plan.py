@@ -123,6 +123,11 @@ class Plan:
         return not self.problem.transposed and cost <= spare
 
     @property
+    def looks_up_halves(self) -> bool:
+        """Whether a table's levels go to the matrix unit unscaled, as bfloat16."""
+        return bool(self.problem.levels) and self.scales_sums and self.problem.dtype == jnp.bfloat16
+
+    @property
     def vmem_bytes(self) -> int:
         """Two copies of each block, the scratch, and a turn's values if all were spilled."""
         problem, (inner, outer) = self.problem, self.widths
