@@ -17,6 +17,7 @@ from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import locate
 from jaxint4.cli import options
 from jaxint4.cli.console import note, progress_bar, show, show_json
+from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.core.format import DoubleQuant, Format, Grid
 from jaxint4.core.nearest import quantize_array
 from jaxint4.models.decoder import TABLES, Model, weight_shapes
@@ -52,6 +53,7 @@ def quantize(
     seed: options.Seed = 0,
     layout: Annotated[str, Option(help=f"One of {', '.join(LAYOUTS)}.")] = "native",
     force: Annotated[bool, Option("--force", help="Replace a checkpoint in OUT.")] = False,
+    mesh: MeshSizes = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a float model, and save it with its tokenizer. An interrupted run resumes."""
@@ -63,6 +65,8 @@ def quantize(
         raise ValueError(
             "--method nearest reads no text, so it takes no --data, --bits or --effort."
         )
+    if mesh is not None and method != "nearest":
+        raise ValueError("--mesh goes with --method nearest. The others take one block at a time.")
     if bits is not None and layout in packed.LAYOUTS:
         raise ValueError(
             f"--bits mixes formats, which the {layout} layout may not hold. Write the native "
@@ -74,7 +78,8 @@ def quantize(
 
     head, globs, kl = _HEAD if int8_head else None, skip or [], {}
     if method == "nearest":
-        model = options.load_model(name, format=fmt, skip=globs, head_format=head)
+        devices = open_mesh(mesh)
+        model = options.load_model(name, format=fmt, mesh=devices, skip=globs, head_format=head)
     else:
         settings = {"bits": bits, "effort": effort, "seed": seed, "checkpoint_dir": _stages(out)}
         model, kl = _calibrate(name, fmt, head, globs, data, method, layout, settings)

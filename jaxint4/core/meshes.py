@@ -156,8 +156,8 @@ def warn_of_copies(tree: Any, mesh: AnyMesh) -> None:
         names = list_names(name or "the weight" for name in whole)
         warnings.warn(
             f"The mesh {dict(mesh.shape)} does not divide {names}, so some devices hold the same "
-            f"part. A piece needs a multiple of {width} outputs or of {depth} inputs, and the "
-            f"first of these has {first.outputs} and {first.inputs}.",
+            f"part. Each device needs a multiple of {width} outputs or of {depth} inputs, and the "
+            f"first of these has {first.outputs} and {first.inputs} to share out.",
             SlowPathWarning,
             stacklevel=3,
         )

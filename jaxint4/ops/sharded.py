@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, P, lax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxint4.core import sharding
 from jaxint4.core.array import Split, is_quantized
@@ -34,7 +34,11 @@ def multiply(
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(again, out_sharding=rows)(x, weights)
     if not (named or is_quantized(weights[0])):
-        return xla.multiply(x, weights, product, by_panel=False)
+        result = xla.multiply(x, weights, product, by_panel=False)
+        if product.transposed:  # an output head is too large to gather
+            return result
+        by_rows = NamedSharding(mesh, P(_rows(x, mesh), P.UNCONSTRAINED))
+        return lax.with_sharding_constraint(result, by_rows)
     return _by_pieces(x, weights, product, local, mesh)
 
 
@@ -46,7 +50,7 @@ def _by_pieces(
     split = first.split if usable else Split()
     kept = Split(*(tuple(axis for axis in side if axis != DATA) for side in split))
     contracted, columns = kept[::-1] if product.transposed else kept
-    rows = sharding.axis_for(len(x), mesh, *(axis for axis in mesh.auto_axes if axis != MODEL))
+    rows = _rows(x, mesh)
 
     def on_device(x: Array, weights: tuple[Any, ...]) -> Array:
         if any(split):
@@ -67,6 +71,10 @@ def _by_pieces(
         axis_names=set(mesh.auto_axes),
         check_vma=False,
     )(x, weights)
+
+
+def _rows(x: Array, mesh: AbstractMesh) -> tuple[str, ...]:
+    return sharding.axis_for(len(x), mesh, *(axis for axis in mesh.auto_axes if axis != MODEL))
 
 
 def _piece(weight: Any, kept: Split, mesh: AbstractMesh) -> Any:
