@@ -1,7 +1,7 @@
 """AWQ (Lin et al., 2023): enlarge the weights of large inputs, clip, and round to nearest."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -28,32 +28,42 @@ def solve_block(
 ) -> tuple[Block, Streams, dict[str, Solution]]:
     """As `sweep.solve_block`. Only the float model runs, so both streams are its own."""
     hessians, stream = _observe(block, streams.teacher)
-    paths, kernels, solutions = passes.paths_in(index, formats), {}, {}
+    paths, solutions = passes.paths_in(index, formats), dict[str, Solution]()
     # Backwards, since scaling a layer's inputs changes the outputs of the layer before it.
     for site in reversed(range(len(SITES))):
         chosen = {name: formats[paths[name]] for name in SITES[site] if name in paths}
-        before = {name: getattr(block, name).kernel for name in chosen}
         for name in chosen:
-            check_finite((before[name], hessians[site]), paths[name])
-        hessian, squares = _prepared(hessians[site], site, block)
+            check_finite((getattr(block, name).kernel, hessians[site]), paths[name])
         strengths = _STRENGTHS if folding.can_fold(site, paths) else _STRENGTHS[:1]
-        trials = np.array(
-            [[_trial(before[n], hessian, squares, s, chosen[n]) for n in chosen] for s in strengths]
-        )
-        # The best on average, among the strengths that harm no layer.
-        shares = trials / np.maximum(trials[0], 1e-30)
-        best = np.where((shares <= 1).all(1), shares.sum(1), np.inf).argmin()
-        factors = jnp.ones_like(squares)
-        if best:
-            block, factors = folding.fold(block, site, folding.bounded(squares ** strengths[best]))
-        for name, plain in zip(chosen, trials[0], strict=True):
-            kernel = getattr(block, name).kernel
-            nearest = quantize_array(kernel, chosen[name], name=paths[name])
-            kernels[name], loss = _clip(kernel, hessian, factors, nearest)
-            error = float(loss / _unit(before[name]) ** 2 / plain) if plain else 1.0
-            solutions[paths[name]] = Solution(kernels[name], error)
-    in_order = {path: solutions[path] for path in paths.values()}
-    return passes.with_kernels(block, kernels), Streams(stream, stream), in_order
+        block, solved = _solve_site(block, site, hessians.pop(), chosen, strengths)
+        solutions = solved | solutions
+    block = passes.with_kernels(block, {name: one.weight for name, one in solutions.items()})
+    return block, Streams(stream, stream), {paths[name]: one for name, one in solutions.items()}
+
+
+def _solve_site(
+    block: Block, site: int, hessian: Array, formats: dict[str, Format], strengths: Sequence[float]
+) -> tuple[Block, dict[str, Solution]]:
+    """Returns the block with the site's scaling folded in, and the site's layers rounded."""
+    hessian, squares = _prepared(hessian, site, block)
+    kernels = {name: getattr(block, name).kernel for name in formats}
+    trials = np.array(
+        [[_trial(kernels[n], hessian, squares, s, formats[n]) for n in formats] for s in strengths]
+    )
+    ranked = np.argsort((trials / np.maximum(trials[0], 1e-30)).sum(1), kind="stable")
+    # The best strength on average that harms no layer. Strength 0 never does.
+    for strength in (strengths[place] for place in ranked):
+        scaled, factors, solutions = block, jnp.ones_like(squares), {}
+        if strength:
+            scaled, factors = folding.fold(block, site, folding.bounded(squares**strength))
+        for (name, fmt), plain in zip(formats.items(), trials[0], strict=True):
+            kernel = getattr(scaled, name).kernel
+            nearest = quantize_array(kernel, fmt, name=name)
+            weight, loss = _clip(kernel, hessian, factors, nearest, _unit(kernels[name]))
+            solutions[name] = Solution(weight, float(loss / plain) if plain else 1.0)
+        if not strength or all(one.error <= 1 for one in solutions.values()):
+            break
+    return scaled, solutions
 
 
 @jax.jit
@@ -74,7 +84,9 @@ def _prepared(hessian: Array, site: int, block: Block) -> tuple[Array, Array]:
     return hessian, folding.pooled(jnp.diagonal(hessian), site, block.config)
 
 
+@jax.jit
 def _unit(kernel: Array) -> Array:
+    """Errors are measured in this, so that their squares stay in range."""
     return jnp.abs(kernel).astype(jnp.float32).max(initial=1e-15)
 
 
@@ -92,7 +104,7 @@ def _trial(kernel: Array, hessian: Array, squares: Array, strength: float, fmt: 
 
 @jax.jit
 def _clip(
-    kernel: Array, hessian: Array, factors: Array, nearest: QuantizedArray
+    kernel: Array, hessian: Array, factors: Array, nearest: QuantizedArray, unit: Array
 ) -> tuple[QuantizedArray, Array]:
     """Gives each group the grid that loses least on its own. Also returns the loss."""
     kernel, hessian = kernel.astype(jnp.float32), hessian / jnp.outer(factors, factors)
@@ -116,7 +128,7 @@ def _clip(
     found = lax.map(group, (jnp.arange(len(groups)), groups))
     found = jax.tree.map(lambda a: a.reshape(-1, outputs), found)
     clipped = storage.with_rounded(nearest, found._replace(codes=found.codes[:inputs]))
-    ours = _loss(found.values[:inputs] - kernel, hessian)
-    plain = _loss(nearest.dequantize(jnp.float32) - kernel, hessian)
+    ours = _loss((found.values[:inputs] - kernel) / unit, hessian)
+    plain = _loss((nearest.dequantize(jnp.float32) - kernel) / unit, hessian)
     better = jax.tree.map(functools.partial(jnp.where, ours < plain), clipped, nearest)
     return better, jnp.where(ours < plain, ours, plain)

@@ -1,4 +1,4 @@
-"""`calibrate`: text, sensitivity, one block after another, then tuning."""
+"""`calibrate`: text, then sensitivity, then one block after another."""
 
 import dataclasses
 import hashlib
@@ -115,10 +115,9 @@ def run(
         formats = mixed.choose_formats(model, formats, known, bits, recipe.between_outputs)
     if not recipe.between_outputs:
         known = {path: one._replace(outputs=None) for path, one in known.items()}  # type: ignore[arg-type]
-    solving, further = np.split(text.fitting, [recipe.solving])
-    student, records = _solve(model, solving, formats, recipe, known, journal, meter.of("solving"))
-    if len(further):
-        student = _tune(student, model, further, meter.of("tuning"))
+    student, records = _solve(
+        model, text.fitting, formats, recipe, known, journal, meter.of("solving")
+    )
     errors = {path: error for path, (error, _) in records.items()}
     notes = {path: note for path, (_, note) in records.items() if note}
     return Calibration(student, text, errors, notes)
@@ -142,10 +141,9 @@ class _Meter:
     def __init__(self, recipe: Recipe, progress: Progress | None) -> None:
         self._progress = progress
         self._costs = {
-            "writing": 3 * (recipe.solving + recipe.tuning),
+            "writing": 3 * recipe.solving,
             "measuring": 5 * recipe.measuring,
             "solving": (4 if recipe.feedback else 2) * recipe.solving + 100,
-            "tuning": 7 * recipe.tuning,
         }
 
     def of(self, stage: str) -> Progress:
@@ -189,8 +187,9 @@ def _prepare(
         stand_in = _stand_in(model)
     if text is None:
         try:
-            count = recipe.solving + recipe.tuning
-            text = corpus.gather(stand_in, given, count, seed, meter.of("writing"))._asdict()
+            text = corpus.gather(
+                stand_in, given, recipe.solving, seed, meter.of("writing")
+            )._asdict()
         except ValueError:
             _name_overflow(model)
             raise
@@ -258,14 +257,3 @@ def _resume(journal: Journal) -> tuple[list[Any], sweep.Streams] | None:
         return None
     finished = [journal.read(f"block-{index}") for index in range(state.pop("blocks"))]
     return None if None in finished else (finished, sweep.Streams(**state))
-
-
-def _tune(student: Model, teacher: Model, tokens: np.ndarray, progress: Progress) -> Model:
-    """Keeps the tuned model only if it does better on windows that tuning did not see."""
-    targets, checked = passes.final_states(teacher, tokens), max(1, len(tokens) // 12)
-    tuned = tuning.tune(student, teacher, tokens[checked:], targets[checked:], progress=progress)
-    before, after = (
-        tuning.divergence(one, teacher, tokens[:checked], targets[:checked])
-        for one in (student, tuned)
-    )
-    return tuned if after < before else student

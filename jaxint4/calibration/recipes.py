@@ -16,21 +16,19 @@ class Recipe:
     Attributes:
         solving: Those that the layers are solved on.
         measuring: Those, among them, that each layer's sensitivity is measured on.
-        tuning: Further ones, each a step of tuning.
         feedback: Round with error feedback; otherwise scale channels and clip.
         between_outputs: Feed errors forward between a layer's outputs too.
     """
 
     solving: int
     measuring: int
-    tuning: int = 0
     feedback: bool = True
     between_outputs: bool = False
     damping: Damping = DAMPING
 
 
 RECIPES = {
-    "best": Recipe(solving=128, measuring=32, tuning=0, between_outputs=True),
+    "best": Recipe(solving=128, measuring=32, between_outputs=True),
     "gptq": Recipe(solving=40, measuring=4),
     "awq": Recipe(solving=24, measuring=0, feedback=False),
 }
@@ -50,5 +48,4 @@ def recipe_for(method: str, config: Config, effort: float, is_mixed: bool) -> Re
         recipe,
         solving=max(2, math.ceil(share * recipe.solving)),
         measuring=math.ceil(share * measuring),
-        tuning=math.floor(share * recipe.tuning),
     )

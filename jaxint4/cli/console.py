@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,15 +24,36 @@ def note(text: str, end: str = "\n") -> None:
 
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of (done, total). Away from a terminal, the label alone is written."""
+    """Gives a function of (done, total). Away from a terminal, it writes a line a minute."""
     if not sys.stderr.isatty():
         note(label)
-        yield lambda done, total: None
+        yield _logger(label)
         return
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    # The time left goes by the last hour, since one step of a large model can take minutes.
+    with Progress(
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        speed_estimate_period=3600,
+    ) as bar:
         task = bar.add_task(escape(printable(label)), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _logger(label: str) -> Callable[[int, int], None]:
+    first: list[float] = []  # the time and count of the first call, as a resumed run starts late
+    written = time.monotonic()
+
+    def log(done: int, total: int) -> None:
+        nonlocal written
+        now = time.monotonic()
+        first[:] = first or [now, done]
+        if now - written >= 60 and done > first[1]:
+            minutes, written = (now - first[0]) * (total - done) / (done - first[1]) / 60, now
+            note(f"{label}: {done / total:.0%}, about {minutes:.0f} min left")
+
+    return log

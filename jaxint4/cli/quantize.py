@@ -12,6 +12,7 @@ from typer import Argument, Option
 from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
 from jaxint4.checkpoints.foreign import packed
+from jaxint4.checkpoints.foreign.formats import format_for
 from jaxint4.checkpoints.loading import choose_formats, load_tokenizer
 from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import locate
@@ -21,6 +22,7 @@ from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.core.format import DoubleQuant, Format, Grid
 from jaxint4.core.nearest import quantize_array
 from jaxint4.models.decoder import TABLES, Model, weight_shapes
+from jaxint4.models.families import parse_config
 from jaxint4.reports.summary import summary
 from jaxint4.reports.text import table
 
@@ -37,8 +39,8 @@ def quantize(
     data: Annotated[
         Path | None, Option(metavar="FILE", help="Text or JSON Lines to mix with the model's own.")
     ] = None,
-    grid: Annotated[Grid, Option(help="The levels that a weight can take.")] = "int4",
-    group_size: Annotated[int, Option(help="Inputs that share a scale; -1 for all.")] = 64,
+    grid: Annotated[Grid | None, Option(help="The levels; int4 if the layout allows.")] = None,
+    group_size: Annotated[int | None, Option(help="Inputs that share a scale; -1 for all; 64 if the layout allows.")] = None,
     symmetric: Annotated[bool, Option("--symmetric", help="No zero points.")] = False,
     double_quant: Annotated[DoubleQuant | None, Option(help="Store scales in 8 bits.")] = None,
     bits: Annotated[
@@ -57,7 +59,8 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a float model, and save it with its tokenizer. An interrupted run resumes."""
-    fmt = Format(grid, None if group_size == -1 else group_size, symmetric, double_quant)
+    size = {None: 64, -1: None}.get(group_size, group_size)
+    fmt = Format(grid or "int4", size, symmetric, double_quant)
     check_layout(layout)
     if layout == "peft":
         raise ValueError("The peft layout holds adapters, and a quantized model has none.")
@@ -72,9 +75,15 @@ def quantize(
             f"--bits mixes formats, which the {layout} layout may not hold. Write the native "
             "layout, then try jaxint4 convert."
         )
-    out = out.expanduser()
-    check_apart(out, locate(name).folder)
+    if int8_head and layout in packed.LAYOUTS:
+        raise ValueError(f"The {layout} layout needs a float embedding and head: no --int8-head.")
+    out, source = out.expanduser(), locate(name)
+    check_apart(out, source.folder)
     check_destination(out, force)
+    if layout in packed.LAYOUTS and (described := source.files().json("config.json")):
+        given = {"grid": grid, "group_size": group_size, "symmetric": symmetric, "double_quant": double_quant}
+        chosen = [field for field, value in given.items() if value]
+        fmt = format_for(layout, parse_config(described), fmt, skip=skip or (), insist=chosen)
 
     head, globs, kl = _HEAD if int8_head else None, skip or [], {}
     if method == "nearest":
