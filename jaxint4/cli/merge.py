@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from jaxint4.checkpoints import native
+from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
-from jaxint4.checkpoints.foreign import packed
+from jaxint4.checkpoints.foreign.formats import format_for_merge
 from jaxint4.checkpoints.loading import base_of_adapter
 from jaxint4.checkpoints.saving import check_layout, save
 from jaxint4.checkpoints.source import locate
 from jaxint4.cli import options
-from jaxint4.cli.console import progress_bar, show, show_json
+from jaxint4.cli.console import note, progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.core.adapters import without_lora
 from jaxint4.finetune.examples import MAX_LENGTH, read_examples
@@ -48,15 +49,14 @@ def merge(
     check_apart(out, source.folder)
     check_destination(out, force)
     model = options.load_model(base or name, adapter=name if base else None, mesh=open_mesh(mesh))
-    check_apart(out, (locate(base) if base else base_of_adapter(source) or source).folder)
-    if layout in packed.LAYOUTS:
-        packed.plan(without_lora(model), layout)  # refuses now what it would refuse later
+    origin = locate(base) if base else base_of_adapter(source) or source
+    check_apart(out, origin.folder)
     examples = None
     if data is not None:
         files = model.files
         columns, limit = (prompt_column, completion_column), length_limit(files, max_length)
         examples = read_examples(data, Tokenizer(files), *columns, max_length=limit)
-    result = merge_into(out, model, examples, None, force, as_json, layout, method)
+    result = merge_into(out, model, examples, None, force, as_json, layout, method, str(origin))
     if as_json:
         show_json(result)
 
@@ -70,22 +70,29 @@ def merge_into(
     as_json: bool,
     layout: str = "native",
     method: str = "best",
+    base: str | None = None,
 ) -> dict[str, Any]:
     """Merges and saves. Returns the figures, having shown them unless they are wanted as JSON."""
     from jaxint4.finetune.merge import merge_lora  # Optax is slow to import
 
     reports: list[Any] = []
+    if fmt := format_for_merge(layout, without_lora(model)):
+        note(f"For the {layout} layout, the merged model is {fmt}.")
     with progress_bar("Merging") as progress:
         merged = merge_lora(
             model,
             examples,
             method="dense" if layout == "dense" else method,
+            format=fmt,
             held_out=held_out,
             report=reports.append,
             progress=progress,
         )
+    losses = {name: getattr(reports[0], f"{name}_loss") for name in ("base", "adapter", "merged")}
+    quality = {f"{name} loss on {reports[0].scored_on}": loss for name, loss in losses.items()}
+    card = Card(base, "LoRA, merged" + f" by {method}" * (layout != "dense"), quality)
     with progress_bar(f"Saving {out}"):
-        save(merged, out, layout, overwrite=force)
+        save(merged, out, layout, overwrite=force, card=card)
     if not as_json:
         show(f"Wrote {out} ({layout})\n{reports[0]}")
     return {"out": str(out), "layout": layout, "gain_kept": reports[0].gain_kept} | vars(reports[0])

@@ -20,7 +20,9 @@ from jaxint4.calibration.text import Progress
 from jaxint4.checkpoints.weights import check_finite
 from jaxint4.core.adapters import without_lora
 from jaxint4.core.array import QuantizedArray, is_quantized, matrix_order
-from jaxint4.core.lora import LoraArray, is_lora
+from jaxint4.core.format import Format
+from jaxint4.core.lora import LoraArray, base_of, is_lora
+from jaxint4.core.nearest import quantize_array
 from jaxint4.core.paths import list_names
 from jaxint4.core.sharding import place, placed_mesh, replicated
 from jaxint4.core.trees import dequantize, map_weights, named_leaves
@@ -71,6 +73,7 @@ def merge_lora(
     data: Any = None,
     *,
     method: str = "best",
+    format: Format | None = None,
     held_out: Any = None,
     windows: int | None = None,
     steps: int | None = None,
@@ -88,6 +91,7 @@ def merge_lora(
             file. For another tree, each adapted weight's inputs [..., in], in a dict by path.
         method: "nearest" adds and rounds, which needs no data and erases most of a fine-tune.
             "dense" is a 16-bit merge: it adds, and leaves float weights.
+        format: Another format for a model's quantized layers, or for all of a float model's.
         held_out: Text to report the losses on; by default, a part of `data` that is set aside.
         windows: How many windows of 512 tokens the solver sees; by default 32 for most models.
         steps: Steps of scale tuning; by default 32.
@@ -105,6 +109,8 @@ def merge_lora(
     for name, weight in adapted.items():
         check_finite(name or "The weight", weight)
     rounded = {name: weight for name, weight in adapted.items() if is_quantized(weight.base)}
+    if format and (method == "dense" or not isinstance(model, Model)):
+        raise ValueError("format is for a loaded model that stays quantized.")
     if not isinstance(model, Model):
         if method == "dense":
             return dequantize(model)
@@ -114,7 +120,10 @@ def merge_lora(
         )
 
     examples, scored, scored_on = merge_text.prepare(model, data, held_out, seed)
-    if method != "best" or not rounded:
+    formats = _new_formats(model, format)
+    if formats and method == "nearest":
+        merged = map_weights(lambda name, w: _to_nearest(name, w, formats.get(name)), model)
+    elif method != "best" or not (rounded or formats):
         merged = dequantize(model) if method == "dense" else map_weights(_merge_weight, model)
     else:
         # A narrow layer has fewer directions to measure.
@@ -122,11 +131,26 @@ def merge_lora(
         windows = windows or max(8, round(share * _WINDOWS))
         steps = _STEPS if steps is None else steps
         with kept_heap():
-            merged, own = _fit(model, examples, windows, steps, seed, progress or (lambda *_: None))
+            merged, own = _fit(
+                model, formats, examples, windows, steps, seed, progress or (lambda *_: None)
+            )
         scored = scored or merge_text.as_examples(model, own)
     if report:
         report(_compare(model, merged, scored, scored_on))
     return merged
+
+
+def _new_formats(model: Model, fmt: Format | None) -> dict[str, Format]:
+    kernels = {x.names[0]: x.value for x in named_leaves(model) if x.names[0].endswith("kernel")}
+    quantized = [path for path, kernel in kernels.items() if is_quantized(base_of(kernel))]
+    return dict.fromkeys(quantized or kernels, fmt) if fmt else {}
+
+
+def _to_nearest(name: str, weight: Any, fmt: Format | None) -> Any:
+    if fmt is None:
+        return _merge_weight(name, weight)
+    rounded = quantize_array(dequantize(weight, jnp.float32), fmt, name=name)
+    return dataclasses.replace(rounded, dtype=weight.dtype)
 
 
 def _compare(model: Model, merged: Model, examples: Any, scored_on: str) -> MergeReport:
@@ -138,7 +162,13 @@ def _compare(model: Model, merged: Model, examples: Any, scored_on: str) -> Merg
 
 
 def _fit(
-    model: Model, examples: Any, windows: int, steps: int, seed: int, progress: Progress
+    model: Model,
+    formats: dict[str, Format],
+    examples: Any,
+    windows: int,
+    steps: int,
+    seed: int,
+    progress: Progress,
 ) -> tuple[Model, np.ndarray]:
     """Returns the merged model, and sampled windows that it was not fitted to."""
     shares = 0.2, 0.4 if steps else 0.8, 0.4 if steps else 0
@@ -150,7 +180,7 @@ def _fit(
 
     tokens, own = merge_text.mix(model, examples, _CHECKED + windows + steps, seed, stage(0))
     checked, solving, rest = np.split(tokens, [_CHECKED, _CHECKED + windows])
-    merged = _solve(model, solving, stage(1))
+    merged = _solve(model, formats, solving, stage(1))
     if steps:
         tuned = tuning.tune(merged, model, rest, learning_rate=LEARNING_RATE, progress=stage(2))
         # Where the solver left next to nothing, Adam's steps only add noise.
@@ -162,12 +192,22 @@ def _fit(
     return merged, checked[own[:_CHECKED]]
 
 
-def _solve(model: Model, tokens: np.ndarray, progress: Progress) -> Model:
+def _solve(
+    model: Model, formats: dict[str, Format], tokens: np.ndarray, progress: Progress
+) -> Model:
     streams, blocks = sweep.first_streams(model, tokens), []
     for index, block in enumerate(model.layers):
         kernels = {passes.kernel_path(index, n): getattr(block, n).kernel for n in passes.LINEARS}
         grids = {p: w.base for p, w in kernels.items() if is_lora(w) and is_quantized(w.base)}
-        block, streams, _ = sweep.solve_block(block, index, streams, grids, DAMPING)
+        if formats:  # new grids need calibration's own damping
+            block, streams, _ = sweep.solve_block(block, index, streams, formats)
+            typed = {
+                name: dataclasses.replace(getattr(block, name).kernel, dtype=kernels[path].dtype)
+                for name, path in passes.paths_in(index, formats).items()
+            }
+            block = passes.with_kernels(block, typed)
+        else:
+            block, streams, _ = sweep.solve_block(block, index, streams, grids, DAMPING)
         blocks.append(block)
         progress(index + 1, len(model.layers))
     # Left are dense bases, which need no solver, the head, and the embedding, which is a lookup.

@@ -12,6 +12,7 @@ from jaxint4.checkpoints.foreign import codes, gptq, integers
 from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
 from jaxint4.checkpoints.foreign.settings import Settings, is_left_out
 from jaxint4.checkpoints.tensors import FLOATS, Tensors
+from jaxint4.core import packing
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
 
@@ -21,27 +22,28 @@ _FIXED = dict.fromkeys(("version", "format", "checkpoint_format"), "gemm") | {
     "zero_point": True,
     "pack_dtype": "int32",
 }
+_READ = "group_size", "modules_to_not_convert", "lm_head", "dynamic"
 # Zero points are stored whatever `sym` says, and AWQ never reorders inputs.
 _UNUSED = "sym", "desc_act", "do_fuse", "fuse_max_seq_len", "modules_to_fuse"
 
 
 def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
-    settings.refuse_others(
-        [*_FIXED, *_UNUSED, *gptq.HISTORY, "group_size", "modules_to_not_convert", "lm_head"]
-    )
+    settings.refuse_others([*_FIXED, *_READ, *_UNUSED, *gptq.HISTORY])
     for key, value in _FIXED.items():
         settings.choice(key, [value], value)
     if settings.get("backend") == "llm-awq":
         raise ValueError(f"{settings.name} has backend='llm-awq', whose packing is not supported.")
-    fmt, head = Format("int4", settings.group_size(128)), settings.flag("lm_head")
-    skipped = settings.names("modules_to_not_convert")
+    head, skipped = settings.flag("lm_head"), settings.names("modules_to_not_convert")
 
     def layer(layer: Layer, tensors: Tensors) -> Stored | None:
         module, inputs, outputs = layer
         if not (module.endswith("_proj") or (head and module == "lm_head")):
             return None
-        if is_left_out(module, skipped, f"{module}.qweight" in tensors):
+        own = gptq.own_settings(settings, module)
+        if not own or is_left_out(module, skipped, f"{module}.qweight" in tensors):
             return None
+        own.choice("bits", [4], 4)
+        fmt = Format("int4", own.group_size(128))
         groups, words = fmt.group_count(inputs), -(-outputs // 8)
         specs = {
             "qweight": ((inputs, words), WORDS),
@@ -55,8 +57,12 @@ def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
 
 @functools.partial(jax.jit, static_argnames="fmt")
 def _unpack(qweight: Array, qzeros: Array, scales: Array, fmt: Format) -> QuantizedArray:
-    values, zeros = (codes.split(w, 1, _SHIFTS)[:, : scales.shape[1]] for w in (qweight, qzeros))
-    return codes.assemble(values, scales, zeros, fmt)
+    # Packed along the inputs first, so that whole words change places rather than single codes.
+    (inputs, width), outputs, shifts = qweight.shape, scales.shape[1], codes.in_sequence(4)
+    planes = packing.split_words(qweight.view(np.uint32), _SHIFTS, 1, 4)
+    words = codes.swapped(codes.join(planes, 0, shifts)).reshape(-1, 8 * width)
+    values = codes.split(words, 0, shifts)[:inputs, :outputs]
+    return codes.assemble(values, scales, codes.split(qzeros, 1, _SHIFTS)[:, :outputs], fmt)
 
 
 def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
@@ -72,7 +78,7 @@ def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
         "zero_point": True,
         "version": "gemm",
         "modules_to_not_convert": floats,
-    }
+    } | gptq.skipping(floats)
 
     def tensors(module: str) -> dict[str, Any]:
         grid = Grid.of(layers[module]).regrouped(size)

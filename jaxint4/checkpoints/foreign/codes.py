@@ -13,6 +13,7 @@ from jaxint4.checkpoints.tensors import Spec
 from jaxint4.core import packing
 from jaxint4.core.array import QuantizedArray, pack
 from jaxint4.core.format import Format
+from jaxint4.core.packing import PANEL
 
 WORDS = ("I32",)
 
@@ -72,9 +73,19 @@ def in_sequence(bits: int) -> range:
     return range(0, 32, bits)
 
 
-def transposed(words: Any) -> Array:
-    """On its own, a transposition runs several times as fast as one fused with its neighbours."""
-    return lax.optimization_barrier(lax.optimization_barrier(words).T)
+def from_outputs_first(words: Array) -> Array:
+    """[outputs, n] -> [n, outputs], a panel at a time, which stays in cache."""
+    panels = packing.pad_axis(words, 0, PANEL).reshape(-1, PANEL, words.shape[1])
+    return packing.from_panels(swapped(panels))[:, : len(words)]
+
+
+def to_outputs_first(words: Array) -> Array:
+    return swapped(packing.to_panels(words)).reshape(-1, len(words))[: words.shape[1]]
+
+
+def swapped(words: Array) -> Array:
+    """Swaps the last two axes: on its own, several times as fast as fused with its neighbours."""
+    return lax.optimization_barrier(lax.optimization_barrier(words).mT)
 
 
 def assemble(

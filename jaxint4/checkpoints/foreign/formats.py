@@ -1,14 +1,17 @@
 """Choosing a format that a layout and its servers accept, before any weight is rounded."""
 
-import dataclasses
-from collections.abc import Mapping
+import contextlib
+import statistics
+from collections.abc import Collection, Mapping
 
 from jaxint4.checkpoints.foreign import bitsandbytes, integers, packed
 from jaxint4.checkpoints.names import module_name
-from jaxint4.core.format import Format
+from jaxint4.core.array import is_quantized
+from jaxint4.core.format import INT4, Format
 from jaxint4.core.paths import Patterns, select
+from jaxint4.core.trees import named_leaves
 from jaxint4.models.config import Config
-from jaxint4.models.decoder import TABLES, weight_shapes
+from jaxint4.models.decoder import TABLES, Model, weight_shapes
 
 _GRIDS = {
     "gptq": ("int4", "int8"),
@@ -24,7 +27,7 @@ def format_for(
     fmt: Format,
     *,
     skip: Patterns = (),
-    insist: Mapping[str, object] | None = None,
+    insist: Collection[str] = (),
 ) -> Format:
     """Returns the format nearest to `fmt` that the layout holds for this model and vLLM serves.
 
@@ -56,14 +59,31 @@ def format_for(
     else:  # vLLM takes zero points with neither GPTQ nor 8 bits
         fitted = Format(grid, size, fmt.symmetric or layout == "gptq" or grid == "int8")  # type: ignore[arg-type]
     accepted = {"grid": _GRIDS[layout], "group_size": [size or -1 for size in sizes]}
-    for field, value in (insist or {}).items():
-        if (taken := dataclasses.asdict(fitted)[field]) != value:
+    for field in insist:
+        if (taken := getattr(fitted, field)) != (value := getattr(fmt, field)):
             choices = " or ".join(map(str, accepted.get(field, [taken])))
             raise ValueError(
                 f"For this model, the {layout} layout and its servers need {field} to be "
                 f"{choices}, not {-1 if value is None else value}."
             )
     return fitted
+
+
+def format_for_merge(layout: str, base: Model) -> Format | None:
+    """Returns the format to merge into, or None if the layout and its servers take the base's."""
+    if layout not in packed.LAYOUTS:
+        return None
+    with contextlib.suppress(ValueError):
+        if not packed.plan(base, layout).cautions:
+            return None
+    if is_quantized(base.embed_tokens) or is_quantized(base.head):
+        raise ValueError(
+            f"The {layout} layout needs a float embedding and head. The base's are not."
+        )
+    kernels = {x.names[0]: x.value for x in named_leaves(base) if x.names[0].endswith("kernel")}
+    formats = [kernel.format for kernel in kernels.values() if is_quantized(kernel)]
+    floats = [path for path, kernel in kernels.items() if formats and not is_quantized(kernel)]
+    return format_for(layout, base.config, statistics.mode(formats or [INT4]), skip=floats)
 
 
 def _group_sizes(layout: str, inputs: Mapping[str, int]) -> list[int | None]:

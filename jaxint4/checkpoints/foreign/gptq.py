@@ -38,26 +38,38 @@ def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
     version = settings.choice("checkpoint_format", _VERSIONS, settings.get("format", "gptq"))
     settings.choice("format", [version], version)
     _format(settings)
-    head, changes = settings.flag("lm_head"), settings.part("dynamic")
+    head = settings.flag("lm_head")
     key = "modules_in_block_to_quantize"
     if isinstance(listed := settings.get(key, []), list):
         listed = [name for part in listed for name in (part if isinstance(part, list) else [part])]
     chosen = tuple(Settings({key: listed}).names(key))
 
     def layer(layer: Layer, tensors: Tensors) -> Stored | None:
-        module, own = layer.module, settings
+        module = layer.module
         if not (module.endswith(chosen or "_proj") or (head and module == "lm_head")):
             return None
-        for pattern in changes.values:
-            if starts(pattern.removeprefix("-:").removeprefix("+:"), module):
-                if pattern.startswith("-:"):
-                    return None
-                changes.part(pattern).refuse_others([*PER_LAYER, *HISTORY])
-                own = Settings(settings.values | changes.part(pattern).values)
-                break
-        return _stored(layer, own, version, f"{module}.g_idx" in tensors)
+        own = own_settings(settings, module)
+        return _stored(layer, own, version, f"{module}.g_idx" in tensors) if own else None
 
     return layer
+
+
+def own_settings(settings: Settings, module: str) -> Settings | None:
+    """Applies the first of gptqmodel's `dynamic` rules that matches. None leaves it float."""
+    rules = settings.part("dynamic")
+    for pattern in rules.values:
+        if starts(pattern.removeprefix("-:").removeprefix("+:"), module):
+            if pattern.startswith("-:"):
+                return None
+            rules.part(pattern).refuse_others([*PER_LAYER, *HISTORY])
+            return Settings(settings.values | rules.part(pattern).values)
+    return settings
+
+
+def skipping(floats: list[str]) -> dict[str, Any]:
+    """The setting without which gptqmodel would give these layers random weights."""
+    rules: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in floats if name != "lm_head"}
+    return {"dynamic": rules} if rules else {}
 
 
 def _format(settings: Settings) -> Format:
@@ -123,9 +135,8 @@ def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
         # Readers disagree about a zero point of 0 in version 1, which only symmetric files lack.
         "checkpoint_format": "gptq" if symmetric else "gptq_v2",
     }
-    if skipped := [module for module in floats if module != "lm_head"]:
-        settings["dynamic"] = {f"-:{re.escape(module)}$": {} for module in skipped}
-        settings["modules_in_block_to_quantize"] = [list(layers)]  # transformers reads only this
+    if rules := skipping(floats):  # transformers reads only the list
+        settings |= rules | {"modules_in_block_to_quantize": [list(layers)]}
 
     def tensors(module: str) -> dict[str, Any]:
         weight = layers[module]
