@@ -64,10 +64,11 @@ def table_of(plan: Plan) -> np.ndarray | None:
     if not plan.problem.levels:
         return None
     table = np.resize(np.float32(plan.problem.levels), (8, LANES))
-    if plan.looks_up_halves:
-        table = table.astype(jnp.bfloat16).view(np.uint16).astype(np.uint32)
-        table[1] <<= 16
-    return table.view(np.int32) if plan.looks_up_halves else table
+    if not plan.looks_up_halves:
+        return table
+    bits = table.astype(jnp.bfloat16).view(np.uint16).astype(np.uint32)
+    bits[1] <<= 16
+    return bits.view(np.int32)
 
 
 def levels(words: Array, table: Any, plan: Plan) -> list[Array]:
@@ -79,7 +80,10 @@ def levels(words: Array, table: Any, plan: Plan) -> list[Array]:
     if plan.looks_up_halves:  # each half of a word finds its level in place, with no repacking
         words = lax.bitcast_convert_type(words, jnp.int32)
         low, high = (
-            [_look_up(table[half : half + 1, :], _field(words, 4 * half + i, 4, 32)) for i in range(4)]
+            [
+                _look_up(table[half : half + 1, :], _field(words, 4 * half + i, 4, 32))
+                for i in range(4)
+            ]
             for half in range(2)
         )
         return [pltpu.bitcast(a | b, jnp.bfloat16) for a, b in zip(low, high, strict=True)]
