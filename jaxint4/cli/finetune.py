@@ -134,7 +134,9 @@ def finetune(
         if scoring:
             show(f"Held-out loss: {first['held_out_loss']:.4f} -> {last['held_out_loss']:.4f}")
     if merge:
-        result["merge"] = merge_into(merge, model, training, scoring or None, force, as_json)
+        result["merge"] = merge_into(
+            merge, model, training, scoring or None, force, as_json, base=str(source)
+        )
     if as_json:
         show_json(result)
 

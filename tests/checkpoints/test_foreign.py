@@ -260,6 +260,7 @@ def scheme(**changes):
         ("gptq", {"dynamic": {"-:.*up_proj": {}}}, "lacks.*up_proj.weight"),
         ("gptq", {"dynamic": {".*up_proj": {"group_size": 64}}}, "up_proj.qzeros has shape"),
         ("gptq", {"dynamic": {"(": {}}}, "cannot be used"),
+        ("gptq", {"dynamic": {"(a{999}){999}": {}}}, "repeats"),
         ("awq", {"version": "GEMV"}, "gemv"),
         ("awq", {"zero_point": False}, "zero_point"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),

@@ -1,10 +1,12 @@
 """Reading another tool's settings so that none that changes the output goes unseen."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 _PATTERN_SECONDS = 1.0
+_MOST_REPEATS = 10_000  # compiling writes each counted repeat out, and has no time limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +66,8 @@ def starts(pattern: str, module: str) -> bool:
     """Whether a checkpoint's regular expression matches the start of a module's name."""
     import regex
 
+    if math.prod(max(1, int(n)) for n in regex.findall(r"\{(\d+)", pattern)) > _MOST_REPEATS:
+        raise ValueError(f"The pattern {pattern[:200]!r} has over {_MOST_REPEATS} repeats.")
     try:
         return regex.match(pattern, module, timeout=_PATTERN_SECONDS) is not None
     except (regex.error, TimeoutError) as error:
