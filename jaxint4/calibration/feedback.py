@@ -110,7 +110,7 @@ def candidate_grids(
     """Returns scales and zero points [1, candidates, outputs] that clip the group more and more."""
     # A longer group has rarer extremes, and a finer grid gains less by clipping them.
     deepest = np.clip(0.04 * np.log2(len(group)) - 0.05, 0.05, 0.5) * (1 if fmt.bits == 4 else 0.2)
-    kept = np.linspace(1.02, 1 - deepest, _CANDIDATES, dtype=np.float32)[:, None]
+    kept = jnp.linspace(1.02, 1 - deepest, _CANDIDATES, dtype=jnp.float32)[:, None]
     low, high = kept * group.min(0, initial=0)[None], kept * group.max(0, initial=0)[None]
     scales = store(grids.covering_scales(low, high, fmt))[None]
     return scales, grids.zero_points(low[None], scales, fmt)
@@ -150,7 +150,7 @@ def over_outputs(
     feed = lax.linalg.triangular_solve(within, upper)
     order += size * jnp.arange(blocks)[:, None]
 
-    def turn(errors: Array, start: Array) -> tuple[Array, tuple[Array, Rounded]]:
+    def turn(errors: Array, start: Array) -> tuple[Array, Any]:
         columns = lax.dynamic_slice_in_dim(order, start, width, 1).ravel()
         owed = exact_dot(errors, lax.dynamic_slice_in_dim(feed, start, width, 2))
         wanted = target[:, columns]
@@ -159,7 +159,7 @@ def over_outputs(
         return lax.dynamic_update_slice_in_dim(errors, new, start, 2), (columns, rounded)
 
     errors = jnp.zeros((blocks, len(target), size), jnp.float32)
-    _, (columns, rounded) = lax.scan(turn, errors, jnp.arange(0, size, width))
+    columns, rounded = lax.scan(turn, errors, jnp.arange(0, size, width))[1]
     back = jnp.argsort(columns.ravel())
     return jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1)[:, back], rounded)
 

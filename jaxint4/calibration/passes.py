@@ -138,7 +138,9 @@ def _backward(
     block: Block, x: Array, gradient: Array, reduce: Callable[..., Any], *extra: Any
 ) -> tuple[Array, Any]:
     def run(x: Array, taps: dict[str, Array], norms: dict[str, Any]) -> tuple[Array, Any]:
-        layers = {name: Linear(getattr(block, name).kernel, tap) for name, tap in taps.items()}
+        layers: dict[str, Any] = {
+            name: Linear(getattr(block, name).kernel, tap) for name, tap in taps.items()
+        }
         return trace(dataclasses.replace(block, **layers, **norms), x)
 
     def tap(layer: Linear) -> Array:

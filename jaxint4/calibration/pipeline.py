@@ -16,6 +16,7 @@ import numpy as np
 from jaxint4.calibration import awq, corpus, mixed, passes, sensitivity, streaming, sweep, tuning
 from jaxint4.calibration.corpus import Corpus
 from jaxint4.calibration.journal import Journal
+from jaxint4.calibration.memory import release_freed
 from jaxint4.calibration.recipes import Recipe, recipe_for
 from jaxint4.calibration.sensitivity import Sensitivity
 from jaxint4.calibration.solver import check_finite
@@ -232,6 +233,7 @@ def _solve(
     """Returns the quantized model, and each layer's error and note."""
     finished, streams = _resume(journal) or ([], sweep.first_streams(model, tokens))
     for index in range(len(finished), len(model.layers)):
+        release_freed()
         block: Block = model.layers[index]
         if recipe.feedback:
             own = {path: known.pop(path) for path in passes.paths_in(index, known).values()}

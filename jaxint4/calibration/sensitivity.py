@@ -85,16 +85,16 @@ def _random_gradient(head: Model, key: Array, stream: Array) -> Array:
 @functools.cache
 def _reducer(largest: int) -> Any:
     def reduce(_: Block, found: Gradients) -> dict[str, tuple[Array, ...]]:
-        sums = {}
+        sums = dict[str, tuple[Array, ...]]()
         for name, gradient in found.outputs.items():
             count = gradient.shape[1]
             most = 1 if name in _GATED else max(largest, 16)
             size = max(n for n in range(1, most + 1) if count % n == 0)
-            blocks = gradient[1:].reshape(len(gradient) - 1, -1, size).swapaxes(0, 1)
-            blocks = jnp.pad(blocks, ((0, 0), (1, 0), (0, 0)))
             squares = (gradient.astype(jnp.float32) ** 2).sum(-1)
             inputs = squares @ found.inputs[name].astype(jnp.float32) ** 2
+            # The first token is left out of the outputs, which it would swamp.
             if size > 1:
+                blocks = gradient.at[0].set(0).reshape(len(gradient), -1, size).swapaxes(0, 1)
                 outputs = passes.outer_sum(blocks, blocks)
             else:
                 outputs = (gradient[1:].astype(jnp.float32) ** 2).sum(0)[:, None, None]

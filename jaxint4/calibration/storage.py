@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxint4.calibration.feedback import Rounded
 from jaxint4.core.array import QuantizedArray, pack
-from jaxint4.core.packing import GROUPS_PER_ROW, PANEL, from_panels, to_panels
+from jaxint4.core.packing import GROUPS_PER_ROW, PANEL, from_panels, pair_panels, to_panels
 from jaxint4.core.scales import read_scales, store_scales
 
 _LEAST_BITS = 0x0080  # bfloat16's smallest normal number
@@ -30,8 +31,11 @@ def with_codes(weight: QuantizedArray, codes: Array) -> QuantizedArray:
 def with_scales(weight: QuantizedArray, scales: Array) -> QuantizedArray:
     """Returns the weight with the storable scales nearest to float32[panels, groups, 64]."""
     if weight.meta_scales is None:
-        return dataclasses.replace(weight, scales=scales.astype(weight.scales.dtype))
-    stored, meta = store_scales(scales, weight.format)
+        stored, meta = scales.astype(weight.scales.dtype), None
+    else:
+        stored, meta = store_scales(scales, weight.format)
+    if weight.layout == "lanes":
+        stored, meta = jax.tree.map(pair_panels, (stored, meta))
     return dataclasses.replace(weight, scales=stored, meta_scales=meta)
 
 

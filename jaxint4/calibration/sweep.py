@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxint4.calibration import passes
+from jaxint4.calibration.memory import release_freed
 from jaxint4.calibration.passes import SITES, outer_sum, rows
 from jaxint4.calibration.sensitivity import Sensitivity
 from jaxint4.calibration.solver import DAMPING, Damping, Grid, Solution, Statistics, solve
@@ -58,13 +59,17 @@ def solve_block(
         firsts = {n: known[n].first_token if known else None for n in paths}
         sums, kept, after = _observe(site, student, teacher, streams, firsts)
         for name, path in paths.items():
+            release_freed()
             kernel = getattr(teacher, name).kernel
-            seen = Statistics(*sums.pop(name), known[name].outputs if known else None)
+            seen = Statistics(*sums.pop(name))._replace(
+                outputs=known[name].outputs if known else None
+            )
             weight = kernel if isinstance(kernel, Array) else passes.as_matrix(kernel)
             solutions[path] = _solve_in_place(weight, seen, grids[path], damping, path)
         student = passes.with_kernels(student, {n: solutions[p].weight for n, p in paths.items()})
         if after is not None:
             streams = Streams(_advance(site, student, streams.student, kept), after)
+        del kept
     return student, streams, solutions
 
 
@@ -78,7 +83,8 @@ def _solve_in_place(
     def own_copy(leaf: Any) -> Any:
         return jnp.asarray(to_host(leaf)) if isinstance(leaf, Array) else leaf
 
-    solution = solve(*jax.tree.map(own_copy, (weight, seen, grid)), damping, path)
+    weight, seen, grid = jax.tree.map(own_copy, (weight, seen, grid))
+    solution = solve(weight, seen, grid, damping, path)
     return solution._replace(weight=place_weight(path, solution.weight, mesh))
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxint4.calibration import openings
 from jaxint4.models.decoder import Model
-from jaxint4.models.decoding import decode, slots_for
+from jaxint4.models.decoding import decode
 from jaxint4.models.sampling import Sampler
 from jaxint4.models.tokenizer import Tokenizer
 
 Progress = Callable[[int, int], None]
 
-_CACHE_BYTES = 1_600_000_000
+_CACHE_BYTES = 1_000_000_000
 _MOST_ROWS = 128
 
 
@@ -47,7 +47,8 @@ def write_text(
         # The last batch is filled up, so that one shape compiles.
         chosen = [starts[(batch * size + row) % windows] for row in range(size)]
         key, written = jax.random.fold_in(jax.random.key(seed), batch), []
-        for tokens in decode(model, chosen, steps, Sampler(temperature), key):
+        # A row with a longer prompt runs past the cache's end, but only after its last kept token.
+        for tokens in decode(model, chosen, steps, Sampler(temperature), key, slots=length):
             written.append(tokens)
             if progress:
                 progress(batch * steps + len(written), batches * steps)
@@ -78,6 +79,6 @@ def default_prompts(model: Model, seed: int = 0) -> list[list[int]]:
 
 
 def _batch_size(model: Model, length: int) -> int:
-    cache = jax.eval_shape(lambda: model.empty_cache(1, slots_for(length)))
+    cache = jax.eval_shape(lambda: model.empty_cache(1, length))
     row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
     return max(1, min(_MOST_ROWS, _CACHE_BYTES // row_bytes))

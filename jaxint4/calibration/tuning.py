@@ -15,7 +15,7 @@ from jaxint4.calibration import passes, storage
 from jaxint4.calibration.passes import LINEARS, Gradients
 from jaxint4.calibration.text import Progress
 from jaxint4.core.array import QuantizedArray, to_groups
-from jaxint4.core.packing import pad_axis, pair_panels, to_panels
+from jaxint4.core.packing import pad_axis, to_panels
 from jaxint4.core.scales import read_scales
 from jaxint4.models.block import Block
 from jaxint4.models.decoder import Model
@@ -73,7 +73,7 @@ _ADAM = optax.scale_by_adam(b2=0.99, eps=1e-12)
 
 
 def _no_gains(block: Block, norms: bool) -> dict[str, Array]:
-    shapes = {name: kernel.scales.shape for name, kernel in _quantized(block).items()}
+    shapes = {name: kernel.panels()[1].shape for name, kernel in _quantized(block).items()}
     if norms:
         shapes |= {name: (width,) for name, width in block.config.norm_widths().items()}
     return {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()}
@@ -99,7 +99,7 @@ def _with_gains(block: Block, gains: dict[str, Array]) -> Block:
 @jax.jit
 def _apply(kernels: Any, norms: Any, gains: dict[str, Array], offset: float) -> tuple[Any, Any]:
     def kernel(name: str, old: QuantizedArray) -> QuantizedArray:
-        scales = read_scales(old.scales, old.meta_scales).astype(jnp.float32)
+        scales = read_scales(*old.panels()[1::2]).astype(jnp.float32)
         return storage.with_scales(old, scales * jnp.exp(gains[name]))
 
     def norm(name: str, old: Array) -> Array:
@@ -125,7 +125,6 @@ def _gain_gradients(block: Block, found: Gradients) -> dict[str, Array]:
             passes.outer_sum(kernel.to_stored_order(found.inputs[name], 1), found.outputs[name])
         )
         sums = to_groups(dense * kernel.decode(), kernel.format).sum(2)
-        sums = pair_panels(sums) if kernel.layout == "lanes" else sums
         gradients[name] = pad_axis(sums, 1, kernel.scales.shape[1])
     return gradients
 

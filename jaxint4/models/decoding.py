@@ -43,13 +43,14 @@ def decode(
     sampler: Sampler,
     key: Array | None = None,
     memory: Memory | None = None,
+    slots: int | None = None,
 ) -> Iterator[np.ndarray]:
     """Yields int32[batch] `steps` times. The device runs a step ahead of the reader."""
     if memory and len(prompts) > 1:
         raise ValueError("A memory holds one conversation, so it takes one prompt at a time.")
     memory = memory or Memory()
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    slots = slots_for(int(lengths.max()) + steps - 1)
+    slots = slots or slots_for(int(lengths.max()) + steps - 1)
     cache, known = memory.take(prompts[0], slots)
     logits, cache = prefill(model, prompts, cache or model.empty_cache(len(prompts), slots), known)
     memory.tokens, memory.cache = list(prompts[0]), cache

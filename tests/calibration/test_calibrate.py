@@ -178,6 +178,6 @@ def test_the_command(best, float_folder, tmp_path, monkeypatch, capsys):
     assert 4.4 < finer["linear_bits"] <= 4.45
     assert finer["kl"]["your text"]["best"] < finer["kl"]["your text"]["nearest"]
     assert not list((tmp_path / "cache").rglob("*stage"))
-    with pytest.raises(ValueError, match="awq layout cannot hold"):
+    with pytest.raises(ValueError, match="awq layout"):
         quantize("refused", "--grid", "nf4", "--layout", "awq")
     assert "Calibrating" not in capsys.readouterr().err
