@@ -8,7 +8,7 @@ from typer import Argument, Option
 from jaxint4.checkpoints import native
 from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
-from jaxint4.checkpoints.foreign.formats import format_for_merge
+from jaxint4.checkpoints.foreign.formats import fixes_scales, format_for_merge
 from jaxint4.checkpoints.loading import base_of_adapter
 from jaxint4.checkpoints.saving import check_layout, save
 from jaxint4.checkpoints.source import locate
@@ -84,6 +84,7 @@ def merge_into(
             examples,
             method="dense" if layout == "dense" else method,
             format=fmt,
+            steps=0 if not fmt and fixes_scales(layout, without_lora(model)) else None,
             held_out=held_out,
             report=reports.append,
             progress=progress,

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import jaxint4 as j4
 from jaxint4.checkpoints import tensors
 from jaxint4.checkpoints.foreign import bitsandbytes, settings
-from jaxint4.checkpoints.foreign.formats import format_for, format_for_merge
+from jaxint4.checkpoints.foreign.formats import fixes_scales, format_for, format_for_merge
 from jaxint4.checkpoints.names import module_name
 from jaxint4.core.array import is_quantized
 from jaxint4.core.trees import map_weights, named_leaves
@@ -153,7 +153,7 @@ def test_samples_are_written_back_bit_for_bit(samples, name, layout, tmp_path):
         ("awq", j4.INT4, "layers/0/o_proj"),  # 96 inputs leave a short last group
         (CT, ASYMMETRIC, "layers/0/o_proj"),
         (CT, j4.Format("int8", None), ()),
-        (BNB, j4.NF4, "down_proj"),
+        (BNB, j4.NF4, ()),
     ],
 )
 def test_exports_hold_our_weights_exactly(float_model, layout, fmt, skip, tmp_path):
@@ -326,7 +326,7 @@ def test_what_would_need_requantizing_is_refused(float_model, int4_model, tmp_pa
     for model, layout, message in [
         (int4_model, BNB, "is int4.*native, gptq, awq, compressed-tensors, dense"),
         (j4.quantize(float_model, j4.NF4, skip="down_proj"), "awq", "native, bitsandbytes, dense"),
-        (j4.quantize(float_model, j4.NF4), BNB, "down_proj has 96 inputs"),
+        (j4.quantize(float_model, j4.Format("nf4", 16)), BNB, "q_proj has 64.*each 32 weights"),
         (j4.quantize(float_model, j4.Format("fp4"), skip="*[pnekv]_proj"), BNB, "levels"),
         (float_model, "gptq", "none of its layers"),
         (int4_model.with_quantized_tables(j4.INT4), CT, "embed_tokens is quantized"),
@@ -345,15 +345,22 @@ def test_formats_suit_the_layout_and_its_servers(float_model, int4_model):
     assert format_for(CT, config, j4.INT4, skip="down_proj") == j4.INT4
     assert format_for(BNB, config, j4.INT4, skip="down_proj") == j4.Format("nf4")
     assert format_for(BNB, config, j4.Format("fp4"), skip="down_proj") == fp4
+    assert format_for(BNB, config, j4.NF4) == j4.Format("nf4", 32)
     assert format_for("native", config, j4.NF4) == j4.NF4
     assert [format_for_merge(x, int4_model) for x in ("gptq", "awq")] == [SYMMETRIC, None]
     for layout, options, message in [
-        (BNB, {}, "down_proj has 96"),
+        (BNB, {"insist": ["grid"]}, "grid to be nf4 or fp4, not int4"),
         ("awq", {"insist": ["group_size"]}, "group_size to be 32, not 64"),
         (CT, {"skip": "k_proj"}, "vLLM joins"),
     ]:
         with pytest.raises(ValueError, match=message):
             format_for(layout, config, j4.INT4, **options)
+
+
+def test_a_merge_may_not_tune_the_scales_of_blocks_that_span_rows(samples):
+    whole, spanning = (j4.load(samples / name) for name in ("bnb-nf4-llama", "bnb-fp4-mistral"))
+    assert [fixes_scales(BNB, whole), fixes_scales(BNB, spanning)] == [False, True]
+    assert format_for_merge(BNB, spanning) is None
 
 
 def test_a_card_is_replaced_only_while_it_is_ours(float_model, tmp_path):

@@ -18,7 +18,8 @@ from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import NF4, Format
 from jaxint4.models.files import parse_json
 
-BLOCKS = tuple(2**power for power in range(12, 5, -1))  # those that all its backends take
+BLOCKS = tuple(2**power for power in range(12, 4, -1))
+_USUAL_BLOCK = 64  # older releases take none smaller
 # Its kernels have these built in. Its FP4 is not E2M1: the smallest level is 1/192, not 1/12.
 _FP4 = np.float32([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / np.float32(12)
 LEVELS = {"nf4": NF4.levels, "fp4": (*_FP4.tolist(), *(0 - _FP4).tolist())}
@@ -68,7 +69,7 @@ def _stored(layer: Layer, tensors: Tensors, grid: Any, storage: str, nested: boo
         offset
     ):
         raise ValueError(f"{name} needs nested_offset to be a number, got {offset!r}.")
-    block = state.choice("blocksize", [*BLOCKS, 32])
+    block = state.choice("blocksize", BLOCKS)
     outer = state.choice("nested_blocksize", BLOCKS, 256)
     blocks, size = -(-inputs * outputs // block), -(-inputs * outputs // 2)
     specs: dict[str, Spec] = {
@@ -166,13 +167,15 @@ def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
 def _blocks(module: str, weight: QuantizedArray) -> tuple[int, np.ndarray]:
     """Returns the size of a block over which the scale never changes, and each block's scale."""
     unit = math.gcd(BLOCKS[0], weight.inputs, weight.format.group_length(weight.inputs))
-    scales, block = Grid.of(weight).regrouped(unit).scales.T.ravel(), max(unit, BLOCKS[-1])
-    if (np.flatnonzero(scales[1:] != scales[:-1]) % (block // unit) + 1 < block // unit).any():
-        raise ValueError(
-            f"{module} has {weight.inputs} inputs ({weight.format}), and it needs one scale for "
-            f"each {block} weights in a row"
-        )
-    return block, scales[:: block // unit]
+    scales = Grid.of(weight).regrouped(unit).scales.T.ravel()
+    for block in (max(unit, _USUAL_BLOCK), BLOCKS[-1]):
+        step = block // unit
+        if step == 1 or np.array_equal(scales[::step].repeat(step)[: len(scales)], scales):
+            return block, scales[::step]
+    raise ValueError(
+        f"{module} has {weight.inputs} inputs ({weight.format}), and it needs one scale for each "
+        f"{block} weights in a row"
+    )
 
 
 @jax.jit

@@ -44,9 +44,9 @@ def format_for(
     if cautions := packed.fusion_cautions(layout, bits):
         raise ValueError(f"{cautions[0]}: skip both or neither.")
     layers = {module_name(path): shapes[path] for path in kernels if path not in skipped}
-    if odd := [m for m, shape in layers.items() if layout in ("gptq", "awq") and shape[1] % 32]:
+    if odd := [m for m, shape in layers.items() if layout in ("gptq", "awq") and shape[1] % 8]:
         raise ValueError(
-            f"The {layout} layout needs a multiple of 32 outputs, and {odd[0]} has "
+            f"The {layout} layout needs a multiple of 8 outputs, and {odd[0]} has "
             f"{layers[odd[0]][1]}. Skip it, or choose compressed-tensors."
         )
 
@@ -84,6 +84,13 @@ def format_for_merge(layout: str, base: Model) -> Format | None:
     formats = [kernel.format for kernel in kernels.values() if is_quantized(kernel)]
     floats = [path for path, kernel in kernels.items() if formats and not is_quantized(kernel)]
     return format_for(layout, base.config, statistics.mode(formats or [INT4]), skip=floats)
+
+
+def fixes_scales(layout: str, base: Model) -> bool:
+    """Whether the layout holds the base only while neighbouring groups have equal scales."""
+    formats = [leaf.value.format for leaf in named_leaves(base) if is_quantized(leaf.value)]
+    block = bitsandbytes.BLOCKS[-1]
+    return layout == "bitsandbytes" and any((f.group_size or block) < block for f in formats)
 
 
 def _group_sizes(layout: str, inputs: Mapping[str, int]) -> list[int | None]:
