@@ -7,6 +7,9 @@ import pytest
 
 # The tests read folders only. Those about the hub stand in for its client.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Each warpgroup that waits in the GPU interpreter can hold a thread of XLA's pool, so a pool with
+# one thread for each core deadlocks on a small machine.
+os.environ.setdefault("PJRT_NPROC", "8")
 
 SHARED = Path(os.environ.get("JAXINT4_TEST_DATA") or Path(__file__).parents[2] / "shared")
 TINY = {

@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu.mosaic import (
     Target,
     let_next_kernel_start,
+    store,
     swizzled,
     wait_for_last_kernel,
     wgmma,
@@ -122,7 +123,7 @@ def attend(
         @pl.when(share.has_token & (share.position < keys.shape[2]))
         def _() -> None:
             for cache, new in zip(own_caches, (key, value), strict=True):
-                cache[share.position] = new.astype(q.dtype)
+                store(cache.at[share.position], new.astype(q.dtype))
 
         memory.q[...] = (mixed * _spread(1 / total, 0, dim)).astype(q.dtype)
         memory.log_weights[...] = _spread(peak + jnp.log(total), 0, _WEIGHT_COLUMNS)

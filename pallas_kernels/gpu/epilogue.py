@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.block import Place
-from pallas_kernels.gpu.mosaic import swizzled
+from pallas_kernels.gpu.mosaic import store, swizzled
 from pallas_kernels.gpu.plan import Plan
 
 
@@ -60,7 +60,7 @@ def sum_and_store(
                 optimized=False,
             )
         else:
-            target[...] = sums
+            store(target, sums)
             plgpu.barrier_arrive(sent.at[team])
 
     @pl.when(rank == 0)
@@ -72,13 +72,17 @@ def sum_and_store(
             source = partials.at[team * plan.senders + sender]
             total += plgpu.load(source, layout=plgpu.Layout.WGMMA, optimized=False)
         total = total.astype(plan.stored_dtype)
-        result.T[...] = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
+        total = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
+        if total.dtype.itemsize == 2:
+            result.T[...] = total
+        else:
+            store(result.T, total)
         plgpu.commit_smem()
 
-        def store(matrix: int) -> None:  # the copy engine drops what is out of bounds
+        def send(matrix: int) -> None:  # the copy engine drops what is out of bounds
             part = place.part if plan.stored_parts > 1 else 0
             target = out_refs[matrix].at[part, place.rows, place.columns(matrix)]
             plgpu.copy_smem_to_gmem(result, target)
 
-        place.for_own_matrix(store)
+        place.for_own_matrix(send)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

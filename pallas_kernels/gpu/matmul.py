@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu import epilogue, nibbles, pipeline
 from pallas_kernels.gpu.block import locate
 from pallas_kernels.gpu.decode import Constants
-from pallas_kernels.gpu.mosaic import wait_for_last_kernel
+from pallas_kernels.gpu.mosaic import store, wait_for_last_kernel
 from pallas_kernels.gpu.plan import PANEL, Packed, Plan
 from pallas_kernels.gpu.step import contract
 
@@ -100,7 +100,7 @@ def _launch_before_hopper(
             place = locate(own, [refs])
             loop = functools.partial(pipeline.load_and_compute, place, x_ref)
             sums = contract(place, _constants(own, table_ref, gain_ref), loop)
-            out_ref[place.part, place.columns(0), place.rows] = sums
+            store(out_ref.at[place.part, place.columns(0), place.rows], sums)
 
         shape = own.stored_parts, problem.strips[0] * PANEL, len(x)
         return plgpu.kernel(

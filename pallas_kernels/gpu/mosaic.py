@@ -60,6 +60,14 @@ def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
+def store(ref: Any, value: Array) -> None:
+    """A store that may be slow, which from jax 0.12 has to be said."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
 def wgmma(target: Target, acc_ref: Any, a: Array, b_ref: Any) -> None:
     """Starts acc += a @ b, with a in registers."""
     if not target.interpret:

@@ -106,7 +106,7 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tiling]:
         yield from (Tiling(rows, width, split=split) for split in range(1, 17))
         return
     most = 240 if target.has_wgmma else 168  # only Hopper's loader gives up its registers
-    heights = {whole, min(whole, 64)}
+    heights = {min(whole, rows) for rows in ((128, 64) if target.has_wgmma else (64, 32, 16))}
     depths = (2,) if problem.transposed else (1,)
     for rows, width, teams, slices, depth, split in itertools.product(
         heights, (1, 2), (1, 2, 4), (1, 2, 4), depths, (1, 2, 4, 8)

@@ -139,7 +139,6 @@ def test_a_decoding_step_sums_twice_a_block_and_gathers_nothing(single):
     assert exchanged(program, "all-gather") == []
 
 
-@pytest.mark.xfail(jax.__version_info__ >= (0, 12), reason="GPU attention lowers only on jax 0.11")
 def test_the_gpu_kernels_get_each_devices_own_share(folder, monkeypatch):
     mesh, positions = j4.make_mesh(2, 2), np.zeros((2, 1), np.int32)
     model = j4.load(folder, "bfloat16", j4.Format(group_size=32), mesh)

@@ -14,7 +14,6 @@ import sys
 from unittest import mock
 
 import jax
-import nvidia
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import utils
 
@@ -35,6 +34,8 @@ def full_size_cases(sm):
 
 
 def tool(name, *args):
+    import nvidia  # optional, and pytest imports this module to look for doctests
+
     [program] = (p for root in nvidia.__path__ for p in pathlib.Path(root).glob(f"*/bin/{name}"))
     return subprocess.check_output([program, *args], text=True, stderr=subprocess.STDOUT)
 

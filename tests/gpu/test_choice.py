@@ -16,7 +16,8 @@ from jaxint4.ops.product import Product
 from pallas_kernels.gpu import tiling
 from pallas_kernels.gpu.mosaic import Target
 from pallas_kernels.gpu.plan import Tiling
-from tests.gpu.cases import FORMATS
+from tests.gpu import attention_cases
+from tests.gpu.cases import CASES, FORMATS
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="pretends to be on a GPU")
 FORWARD = Product(False, np.dtype(jnp.bfloat16))
@@ -37,6 +38,18 @@ def test_a_named_kernel_lowers_for_cuda_forward_and_back():
         return jnp.square(j4.matmul(x, weight, implementation="gpu")).sum()
 
     assert launches(jax.grad(loss), *operands(j4.NF4)) == 2
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.sm == 90], ids=str)
+def test_each_product_lowers(case):
+    x, weights = case.operands()
+    fn = functools.partial(gpu.run, product=case.product(), plan=case.plan(x, weights, Target()))
+    assert launches(fn, x, weights) == 1
+
+
+@pytest.mark.parametrize("case", attention_cases.CASES[:2], ids=str)
+def test_attention_lowers(case):
+    assert launches(case.attend, *case.operands()) == 2
 
 
 def test_weights_that_share_an_input_share_a_launch():
