@@ -1,4 +1,4 @@
-"""Times other libraries' GPU products, by the method of `timing.py`.
+"""Times other libraries' GPU products, by the method of `accelerator/timing.py`.
 
 It runs in a PyTorch environment and imports nothing of ours. Its argument is a JSON list of cases,
 and each line of output is a case with one peer's time, or its reason for having none.

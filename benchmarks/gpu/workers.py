@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-Measure = Callable[[], dict[str, Any]]
+from benchmarks.accelerator.products import Measure
+
 _PATIENCE_SECONDS = 240  # a kernel that hangs cannot be interrupted, so its process is ended
 
 

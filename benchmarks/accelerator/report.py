@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.gpu.cases import ROWS
+from benchmarks.accelerator.cases import ROWS
 
 _DENSE = ("cublas", "xla bfloat16")
 

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxint4 as j4
-from benchmarks.gpu import timing
-from jaxint4.ops import gpu
+from benchmarks.accelerator import timing
 from jaxint4.ops.product import Product
-from pallas_kernels.gpu.plan import Problem
 
 FORMATS = {"sym128": j4.Format(group_size=128, symmetric=True), "default": j4.INT4, "nf4": j4.NF4}
 # Llama-3's q, k and v as one product, and its gate and up as one. 70B's o is the square one.
@@ -50,11 +48,10 @@ class Case(NamedTuple):
         return _normal((self.rows, SHAPES[self.shape][self.transposed]))
 
     def weights(self, dense: bool = False) -> list[Any]:
-        return _cold_weights(self.shape, None if dense else self.format)
+        return cold_weights(self.shape, None if dense else self.format)
 
-    def problem(self) -> Problem:
-        weight = _abstract_weight(self.shape, self.format)
-        return gpu.describe(jax.eval_shape(self.x), (weight,), self.product)
+    def abstract_weight(self) -> Any:
+        return jax.eval_shape(lambda: _weight(self.shape, self.format))
 
     def for_peers(self) -> dict[str, Any]:
         fmt, (k, n) = FORMATS[self.format], SHAPES[self.shape]
@@ -77,10 +74,5 @@ def _weight(shape: str, fmt: str | None) -> Any:
 
 
 @functools.cache
-def _abstract_weight(shape: str, fmt: str) -> Any:
-    return jax.eval_shape(lambda: _weight(shape, fmt))
-
-
-@functools.cache
-def _cold_weights(shape: str, fmt: str | None) -> list[Any]:
+def cold_weights(shape: str, fmt: str | None) -> list[Any]:
     return timing.cold_copies(_weight(shape, fmt))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxint4 as j4
-from benchmarks.gpu.cases import FORMATS
+from benchmarks.accelerator.cases import FORMATS
 from jaxint4.models.config import Attention, BlockConfig, Config
 from jaxint4.models.decoder import build_model
 from jaxint4.models.decoding import decode

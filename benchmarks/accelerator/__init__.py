@@ -1,0 +1,1 @@
+"""What the GPU and TPU benchmarks share."""
