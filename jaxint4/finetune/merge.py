@@ -38,7 +38,7 @@ METHODS = ("best", "nearest", "dense")
 # Far less than calibration's: damping shrinks the update, and the base needs no help to stay put.
 DAMPING = Damping(rounding=0.001, regression=0.01)
 LEARNING_RATE = 5e-4
-_WINDOWS, _STEPS, _CHECKED = 32, 32, 2
+_STEPS, _CHECKED = 16, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +93,8 @@ def merge_lora(
             "dense" is a 16-bit merge: it adds, and leaves float weights.
         format: Another format for a model's quantized layers, or for all of a float model's.
         held_out: Text to report the losses on; by default, a part of `data` that is set aside.
-        windows: How many windows of 512 tokens the solver sees; by default 32 for most models.
-        steps: Steps of scale tuning; by default 32.
+        windows: How many windows of 512 tokens the solver sees; by default 8 to 128, by width.
+        steps: Steps of scale tuning; by default 16.
         report: Given a model's `MergeReport`; by default it is printed to stderr.
         progress: Called with the work done so far, and its total.
     """
@@ -126,9 +126,8 @@ def merge_lora(
     elif method != "best" or not (rounded or formats):
         merged = dequantize(model) if method == "dense" else map_weights(_merge_weight, model)
     else:
-        # A narrow layer has fewer directions to measure.
-        share = min(1.0, model.config.blocks[0].intermediate / 1024)
-        windows = windows or max(8, round(share * _WINDOWS))
+        # About five tokens for each input of the widest layer.
+        windows = windows or int(np.clip(model.config.blocks[0].intermediate // 96, 8, 128))
         steps = _STEPS if steps is None else steps
         with kept_heap():
             merged, own = _fit(

@@ -170,14 +170,15 @@ class Trainer:
 
         def score_held_out() -> None:
             if held_out is not None and "held_out_loss" not in now.history[-1]:
-                now.history[-1]["held_out_loss"] = self._checked_loss(now, held_out)
+                scores = self._checked_scores(now, held_out)
+                now.history[-1]["held_out_loss"] = weighted_mean(scores)
                 show(now.history[-1])
                 if self._folder:
                     history.write_metrics(self._folder, now.history)
 
         def check_and_save() -> None:
             if window:
-                self._checked_loss(now, window)
+                self._checked_scores(now, window)
                 save(now)
 
         while True:
@@ -240,12 +241,12 @@ class Trainer:
         checksum = state.checksum(window, now.checksum) if self._folder else 0
         return State(*trained, now.step + 1, now.batches + len(window), checksum, now.history)
 
-    def _checked_loss(self, now: State, batches: Iterable[Any]) -> float:
+    def _checked_scores(self, now: State, batches: Iterable[Any]) -> list[tuple[Any, Any]]:
         key = jax.random.key(self._seed)
         scores = [self._score(now.trainable, self._frozen, batch, key) for batch in batches]
-        loss = weighted_mean(scores) if any(weight for _, weight in scores) else 0.0
-        self._check_finite(now, loss + float(_norm(now.trainable)))
-        return loss
+        losses = [loss for loss, weight in scores if weight]
+        self._check_finite(now, sum(map(float, [_norm(now.trainable), *losses])))
+        return scores
 
     def _check_finite(self, now: State, number: float) -> None:
         if not math.isfinite(number):

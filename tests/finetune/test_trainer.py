@@ -122,6 +122,8 @@ def test_mistakes_are_named(tree, int4_model):
         Trainer(tree, adam, lambda tree, batch: batch[0]).fit(slices(5))
     with pytest.raises(ValueError, match="nothing to train on"):
         Trainer(model, adam).fit([])
+    with pytest.raises(ValueError, match="nothing to score"):
+        Trainer(tree, adam, squared_error).fit(slices(5), held_out=[])
     with pytest.raises(ValueError, match="input_ids"):
         Trainer(model, adam).fit([{"input_ids": [[1, 2]]}])
     with pytest.raises(ValueError, match="outside the model's vocabulary"):
