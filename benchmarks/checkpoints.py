@@ -8,6 +8,7 @@ Files are in the page cache. Contenders take turns, and each one's best turn cou
 import argparse
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -43,9 +44,10 @@ SCRIPTS = {
 for path in pathlib.Path(sys.argv[1]).iterdir():
     with open(sys.argv[2], "wb") as file:
         file.write(path.read_bytes()), file.flush(), os.fsync(file.fileno())""",
-    "convert": f"{START}; sys.argv[1:1] = ['convert']; jaxint4.cli.app(standalone_mode=False)",
+    "convert": f"{START}; sys.argv[1:1] = ['convert']; jaxint4.cli.main()",
 }
-PEAK = "print(pathlib.Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])"
+PEAK = """import atexit
+atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]))"""
 
 
 def shuffled(model: j4.Model) -> j4.Model:
@@ -70,12 +72,13 @@ def folder_for(name: str, options: argparse.Namespace) -> Path:
     return folder
 
 
-def run(script: str, *arguments: object) -> tuple[float, float]:
-    """Returns a new process's seconds, and its peak memory in GB."""
-    command = [sys.executable, "-c", f"{SCRIPTS[script]}\n{PEAK}", *map(str, arguments)]
-    start = time.perf_counter()
+def run(script: str, *arguments: object) -> tuple[float, float, float]:
+    """Returns a new process's CPU seconds, its seconds, and its peak memory in GB."""
+    command = [sys.executable, "-c", f"{PEAK}\n{SCRIPTS[script]}", *map(str, arguments)]
+    start, used = time.perf_counter(), sum(os.times()[2:4])
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return time.perf_counter() - start, int(output.split()[-1]) * 1024 / 1e9
+    seconds, used = time.perf_counter() - start, sum(os.times()[2:4]) - used
+    return used, seconds, int(output.split()[-1]) * 1024 / 1e9
 
 
 def time_files(name: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -91,18 +94,22 @@ def time_files(name: str, options: argparse.Namespace) -> dict[str, Any]:
         turns = [{job: run(job, *jobs[job]) for job in jobs} for _ in range(options.turns)]
     best = {job: min(turn[job] for turn in turns) for job in jobs}
     size = sum(path.stat().st_size for path in folder.iterdir()) / 1e9
-    return {"GB": round(size, 2)} | {job: "{:.2f} s, {:.2f} GB".format(*best[job]) for job in jobs}
+    return {"GB": round(size, 2)} | {
+        job: "{:.2f} CPU s, {:.2f} s, {:.2f} GB".format(*best[job]) for job in jobs
+    }
 
 
 def time_decoding(name: str, options: argparse.Namespace) -> dict[str, Any]:
     ours = j4.load(f"HuggingFaceTB/SmolLM2-{options.model}", format=CASES[name][1])
     models = {"ours": ours, "imported": j4.load(folder_for(name, options))}
 
+    # On one core, CPU time is the same figure without other processes in it.
+    clock = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
     tokenizer = j4.Tokenizer(ours.files)
 
     def speed(model: j4.Model) -> float:
         steps = generate_tokens(model, tokenizer, [list(range(100, 116))], 9, 0.0, stop_tokens=())
-        times = [time.perf_counter() for _ in steps]
+        times = [clock() for _ in steps]
         return 1 / float(np.median(np.diff(times[1:])))
 
     turns = np.array([list(map(speed, models.values())) for _ in range(10 * options.turns)])

@@ -87,7 +87,7 @@ def trained(model: j4.Model) -> j4.Model:
 
 
 def expected(model: j4.Model, tokens: np.ndarray) -> dict[str, np.ndarray]:
-    """The logits, also as bfloat16 gives them, and the last block's weights as [inputs, outputs]."""
+    """The logits, also as bfloat16 gives them, and the last block's weights [inputs, outputs]."""
     last = f"layers/{len(model.layers) - 1}/"
     weights = {
         module_name(leaf.names[0]): np.asarray(j4.dequantize(leaf.value, np.float32), np.float32)

@@ -1,8 +1,8 @@
 """The PyTorch half of `benchmarks/cross_check.py`: loads each export in a folder, and compares.
 
-Most of these loaders compute in 16 bits, so the limit on the KL is a multiple of what bfloat16 costs
-the same model in jaxint4. A wrong nibble order, zero point or scale is an error of 10% or more in
-the weights.
+Most of these loaders compute in 16 bits, so the limit on the KL is a multiple of what bfloat16
+costs the same model in jaxint4. A wrong nibble order, zero point or scale is an error of 10% or
+more in the weights.
 """
 
 import contextlib
