@@ -45,7 +45,7 @@ def barrier_types(plan: Plan) -> tuple[Any, Any]:
 
 def fill_stages(place: Place, x_ref: Any, stages: Stage, full: Any, free: Any, matrix: int) -> None:
     """The loading warpgroup's whole job. The copy engine fills what is out of bounds with zeros."""
-    plan, knobs = place.plan, place.plan.tiling.knobs
+    plan = place.plan
 
     def weight_copies(step: Index) -> list[tuple[Any, Any]]:
         panel, tile = place.origin(step, matrix)
@@ -59,16 +59,13 @@ def fill_stages(place: Place, x_ref: Any, stages: Stage, full: Any, free: Any, m
 
     if plan.target.overlaps_launches:
         # The weights may be the last kernel's output. A prefetch to L2 is safe even then.
-        @pl.loop(0, plan.steps if "a" in knobs else 0 if "z" in knobs else plan.stages)
+        @pl.loop(0, plan.stages)
         def _(step: Array) -> None:
             for source, _ in weight_copies(step):
                 plgpu.async_prefetch(source)
 
-    if "e" in knobs:
-        let_next_kernel_start(plan.target)
     wait_for_last_kernel(plan.target)
-    if "l" not in knobs:
-        let_next_kernel_start(plan.target)
+    let_next_kernel_start(plan.target)
 
     @pl.loop(0, plan.steps)
     def _(step: Array) -> None:
@@ -77,9 +74,6 @@ def fill_stages(place: Place, x_ref: Any, stages: Stage, full: Any, free: Any, m
         columns = pl.ds(place.along(step) * plan.problem.tile_length, stages.x.shape[2])
         for source, target in [*weight_copies(step), (x_ref.at[place.rows, columns], stages.x)]:
             plgpu.copy_gmem_to_smem(source, target.at[slot], full.at[slot])
-
-    if "l" in knobs:
-        let_next_kernel_start(plan.target)
 
 
 def drain_stages(
@@ -91,8 +85,7 @@ def drain_stages(
         slot = lax.rem(step, plan.stages)
         plgpu.barrier_wait(full.at[slot])
         carry = compute(step, Stage(*(None if s is None else s.at[slot] for s in stages)), carry)
-        if "f" in plan.tiling.knobs or plan.target.interpret:
-            plgpu.commit_smem()  # orders our reads before the copy engine's next writes
+        plgpu.commit_smem()  # orders our reads before the copy engine's next writes
         pl.when(step + plan.stages < plan.steps)(lambda: plgpu.barrier_arrive(free.at[slot]))
         return carry
 

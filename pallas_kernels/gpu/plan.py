@@ -95,7 +95,6 @@ class Tiling(NamedTuple):
     depth: int = 1
     split: int = 1
     stages: int = 4
-    knobs: str = ""
 
     @property
     def strips(self) -> int:
@@ -156,7 +155,7 @@ class Plan:
     @property
     def shares_table(self) -> bool:
         """Whether levels are looked up in 32 KiB of shared memory, at half the instructions."""
-        return bool(self.problem.levels) and self.target.has_wgmma and "p" not in self.tiling.knobs
+        return bool(self.problem.levels) and self.target.has_wgmma
 
     @property
     def clustered(self) -> bool:

@@ -67,7 +67,7 @@ def _step(
             sums[strip] = mma(plan.target, sums[strip], weights, x_ref)
         else:
             wgmma(plan.target, acc_refs[strip], weights, x_ref)
-            plgpu.wgmma_wait(0 if "w" in tiling.knobs else 1)  # the next plane decodes meanwhile
+            plgpu.wgmma_wait(1)  # the next plane decodes meanwhile
 
     for i, ((panel, tile), metas) in enumerate(zip(_own_tiles(place), carry[1], strict=True)):
         plane = _decode(place, constants, step, stage, panel, tile, metas)
