@@ -39,8 +39,12 @@ def quantize(
     data: Annotated[
         Path | None, Option(metavar="FILE", help="Text or JSON Lines to mix with the model's own.")
     ] = None,
+    prompt_column: options.PromptColumn = None,
+    completion_column: options.CompletionColumn = None,
     grid: Annotated[Grid | None, Option(help="The levels; int4 if the layout allows.")] = None,
-    group_size: Annotated[int | None, Option(help="Inputs that share a scale; -1 for all; 64 if the layout allows.")] = None,
+    group_size: Annotated[
+        int | None, Option(help="Inputs that share a scale; -1 for all; 64 if the layout allows.")
+    ] = None,
     symmetric: Annotated[bool, Option("--symmetric", help="No zero points.")] = False,
     double_quant: Annotated[DoubleQuant | None, Option(help="Store scales in 8 bits.")] = None,
     bits: Annotated[
@@ -70,6 +74,8 @@ def quantize(
         )
     if mesh is not None and method != "nearest":
         raise ValueError("--mesh goes with --method nearest. The others take one block at a time.")
+    if data is None and (prompt_column or completion_column):
+        raise ValueError("--prompt-column and --completion-column need --data.")
     if bits is not None and layout in packed.LAYOUTS:
         raise ValueError(
             f"--bits mixes formats, which the {layout} layout may not hold. Write the native "
@@ -81,17 +87,24 @@ def quantize(
     check_apart(out, source.folder)
     check_destination(out, force)
     if layout in packed.LAYOUTS and (described := source.files().json("config.json")):
-        given = {"grid": grid, "group_size": group_size, "symmetric": symmetric, "double_quant": double_quant}
+        given = {
+            "grid": grid,
+            "group_size": group_size,
+            "symmetric": symmetric,
+            "double_quant": double_quant,
+        }
         chosen = [field for field, value in given.items() if value]
         fmt = format_for(layout, parse_config(described), fmt, skip=skip or (), insist=chosen)
 
-    head, globs, kl = _HEAD if int8_head else None, skip or [], {}
+    head, globs = _HEAD if int8_head else None, skip or []
+    kl: dict[str, dict[str, float]] = {}
     if method == "nearest":
         devices = open_mesh(mesh)
         model = options.load_model(name, format=fmt, mesh=devices, skip=globs, head_format=head)
     else:
         settings = {"bits": bits, "effort": effort, "seed": seed, "checkpoint_dir": _stages(out)}
-        model, kl = _calibrate(name, fmt, head, globs, data, method, layout, settings)
+        tokens = None if data is None else _read(data, name, prompt_column, completion_column)
+        model, kl = _calibrate(name, fmt, head, globs, tokens, method, layout, settings)
     quality = {f"KL on {source}, held out": figures[method] for source, figures in kl.items()}
     with progress_bar(f"Saving {out}"):
         save(model, out, layout, overwrite=force, card=Card(name, method, quality))
@@ -108,16 +121,14 @@ def _calibrate(
     fmt: Format,
     head: Format | None,
     skip: list[str],
-    data: Path | None,
+    tokens: np.ndarray | None,
     method: str,
     layout: str,
     settings: dict[str, Any],
 ) -> tuple[Model, dict[str, dict[str, float]]]:
     """Returns the model, and for each source of held-out text its KL and plain rounding's."""
     from jaxint4.calibration import pipeline, streaming  # Optax is slow to import
-    from jaxint4.finetune.heap import kept_heap
 
-    tokens = None if data is None else _read(data, name)
     original = streaming.open_model(name)
     if not isinstance(original, Model):
         raise ValueError(f"{name} holds a plain tree, not a language model.")
@@ -132,7 +143,7 @@ def _calibrate(
     if layout in packed.LAYOUTS:  # a layout that cannot hold the format refuses now
         packed.plan(streaming.with_blocks(nearest, tuple(nearest.layers)), layout)
 
-    with progress_bar(f"Calibrating {name}") as progress, kept_heap():
+    with progress_bar(f"Calibrating {name}") as progress:
         result = pipeline.run(
             original, fmt, tokens, method, skip=skip, progress=progress, **settings
         )
@@ -148,12 +159,12 @@ def _calibrate(
         }
 
 
-def _read(path: Path, name: str) -> np.ndarray:
+def _read(path: Path, name: str, *columns: str | None) -> np.ndarray:
     """Returns the file's tokens. Of a long file, passages from all over it."""
     from jaxint4.finetune.readers import read_rows
 
     tokenizer, passages = load_tokenizer(name), list[Any]()
-    for row in read_rows(path):
+    for row in read_rows(path, *columns):
         if row.messages and tokenizer.chat_template:
             passages.append(row.messages)
         else:
