@@ -67,11 +67,11 @@ def inspect(fn, operands, target, rows):
     architecture, binary = re.search(r"\.target (\w+)", ptx.read_text())[1], DUMPS / "kernel.cubin"
     report = tool("ptxas", "-v", f"-arch={architecture}", ptx, "-o", binary)
     loop = main_loop(tool("nvdisasm", "-c", binary))
-    resources = ptx.with_suffix(".resources.txt").read_text()
+    resources = "".join(path.read_text() for path in DUMPS.glob("*resources*"))
     return {
         "spilled": int(re.search(r"(\d+) bytes spill", report)[1]),
         "serialized": "Performance Loss" in report,
-        "shared": int(re.search(r"smem_scratch_bytes=(\d+)", resources)[1]),
+        "shared": max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", resources))),
         # A matrix instruction takes 8 weights from each thread; counting them undoes unrolling.
         "per_weight": loop.total() / 8 / (loop["HGMMA"] or loop["HMMA"] / (rows // 8)),
     }
