@@ -1,7 +1,7 @@
+import itertools
 import json
 
 import numpy as np
-import pytest
 
 import jaxint4 as j4
 
@@ -33,20 +33,22 @@ def test_quantize_fits_the_layout_and_convert_keeps_weights_and_card(run, float_
     assert not (tmp_path / "no").exists()
 
 
-@pytest.mark.parametrize("method", ["nearest", "best"])
-def test_an_nf4_fine_tune_merges_into_what_a_server_takes(run, float_folder, tmp_path, method):
+def test_an_nf4_fine_tune_merges_into_what_a_server_takes(run, float_folder, tmp_path):
     model = j4.add_lora(j4.load(float_folder, format=j4.NF4), 2, layers="q_proj")
     j4.save_adapter(model, tmp_path / "adapter", float_folder)
     out = tmp_path / "out"
-    status, _, err = run("merge", tmp_path / "adapter", out, "--layout=gptq", "--method", method)
+    status, _, err = run("merge", tmp_path / "adapter", out, "--layout=gptq", "--method=nearest")
     assert status == 0 and "Warning" not in err
     merged = j4.load(out)
     assert {block.up_proj.kernel.format for block in merged.layers} == {j4.Format("int4", 32, True)}
     assert json.loads((out / "config.json").read_text())["dtype"] == "float16"
     assert "merged loss on" in (out / "README.md").read_text()
-    for name in ("q_proj", "o_proj"):  # with an adapter, and without
-        ours, wanted = (j4.dequantize(getattr(x.layers[1], name).kernel) for x in (merged, model))
-        assert np.corrcoef(ours.ravel(), wanted.ravel())[0, 1] > 0.9
+    fmt = merged.layers[0].up_proj.kernel.format
+    solved = j4.merge_lora(model, format=fmt, windows=1, steps=0, report=None)
+    for result, name in itertools.product((merged, solved), ("q_proj", "o_proj")):
+        ours, wanted = (getattr(x.layers[1], name).kernel for x in (result, model))
+        assert (ours.format, ours.dtype) == (fmt, np.float16)
+        assert np.corrcoef(*(j4.dequantize(x).ravel() for x in (ours, wanted)))[0, 1] > 0.9
 
 
 def test_an_adapter_for_peft_names_a_base_that_others_can_load(run, int4_model, tmp_path):
