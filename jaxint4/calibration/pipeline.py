@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import importlib.metadata
 import math
 import os
 import warnings
@@ -32,6 +31,7 @@ from jaxint4.models.decoder import Model, build_model, weight_shapes
 from jaxint4.models.sampling import check_count
 
 _MOST_WEIGHTS_IN_8_BITS = 2_000_000_000
+_STAGES_VERSION = 1  # raised when a change makes saved stages unfit to resume from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,8 +160,7 @@ class _Meter:
 
 def _checked_digest(model: Model, given: np.ndarray, settings: object) -> str:
     """Refuses weights that cannot be calibrated, and digests all that the result depends on."""
-    version = importlib.metadata.version("jaxint4")
-    digest = hashlib.sha256(repr((version, settings, model.files.contents)).encode())
+    digest = hashlib.sha256(repr((_STAGES_VERSION, settings, model.files.contents)).encode())
     digest.update(given.tobytes())
 
     def add(prefix: str, part: Any) -> None:
