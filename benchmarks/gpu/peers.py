@@ -90,7 +90,7 @@ def microseconds(layers: list[Layer], case: dict) -> float:
         stop.synchronize()
         return 1e3 * start.elapsed_time(stop) / times
 
-    times = max(1, int(20_000 / replay(2)))
+    times = max(1, int(10_000 / replay(2)))
     return statistics.median(replay(times) for _ in range(5)) / len(chain)
 
 

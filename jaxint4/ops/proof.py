@@ -17,7 +17,7 @@ from jaxint4.core.array import QuantizedArray
 from jaxint4.core.nearest import quantize_array
 
 # `Device.device_kind` of each device that `benchmarks/gpu` or `benchmarks/tpu` has passed on.
-PROVEN_DEVICES: frozenset[str] = frozenset()
+PROVEN_DEVICES: frozenset[str] = frozenset({"NVIDIA H100 80GB HBM3"})
 TOLERANCE = 0.02  # of a row's norm: several roundings to bfloat16, and far under one wrong tile
 
 _verdicts: dict[Hashable, str | None] = {}

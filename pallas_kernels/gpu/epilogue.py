@@ -23,13 +23,16 @@ def memory_types(plan: Plan) -> tuple[Any, Any]:
 
 
 def barrier_types(plan: Plan) -> tuple[Any, Any]:
-    """One barrier that says the stages are done with, and one for each team's partial sums."""
+    """One barrier that says the stages are done with, and one that says the partial sums are in.
+
+    The teams share the second: a store to another block hangs on any but an array's first barrier.
+    """
     workers = plan.tiling.workers
     return (
         plgpu.ClusterBarrier(collective_axes=("split",), num_arrivals=workers)
         if plan.clustered
         else plgpu.Barrier(num_arrivals=workers),
-        plgpu.Barrier(num_arrivals=max(plan.senders, 1), num_barriers=plan.tiling.teams),
+        plgpu.Barrier(num_arrivals=max(plan.senders * plan.tiling.teams, 1)),
     )
 
 
@@ -54,20 +57,20 @@ def sum_and_store(
             plgpu.async_store_smem(
                 sums,
                 target,
-                sent.at[team],
+                sent,
                 cluster_idx=jnp.int32(0),
                 cluster_dim="split",
                 optimized=False,
             )
         else:
             store(target, sums)
-            plgpu.barrier_arrive(sent.at[team])
+            plgpu.barrier_arrive(sent)
 
     @pl.when(rank == 0)
     def _() -> None:
         total, result = sums, results.at[team]
         if plan.senders:
-            plgpu.barrier_wait(sent.at[team])
+            plgpu.barrier_wait(sent)
         for sender in range(plan.senders):
             source = partials.at[team * plan.senders + sender]
             total += plgpu.load(source, layout=plgpu.Layout.WGMMA, optimized=False)
@@ -79,7 +82,7 @@ def sum_and_store(
             store(result.T, total)
         plgpu.commit_smem()
 
-        def send(matrix: int) -> None:  # the copy engine drops what is out of bounds
+        def send(matrix: int) -> None:  # the copy engine drops rows that are out of bounds
             part = place.part if plan.stored_parts > 1 else 0
             target = out_refs[matrix].at[part, place.rows, place.columns(matrix)]
             plgpu.copy_smem_to_gmem(result, target)

@@ -25,7 +25,7 @@ from pallas_kernels.gpu.step import contract
 
 @functools.partial(jax.jit, static_argnames="plan")
 def matmul(x: Array, weights: Sequence[Packed], plan: Plan) -> list[Array]:
-    """Returns x times each matrix, with columns padded to whole panels, or tiles if transposed."""
+    """Returns x times each matrix, with columns padded to whole blocks."""
     problem = plan.problem
     table = nibbles.table_words(plan) if problem.levels else None
     gain = _float16_gain(weights) if problem.dtype == jnp.float16 else None
@@ -69,7 +69,9 @@ def _launch(x: Array, weights: Sequence[Packed], table: Any, gain: Any, plan: Pl
             sums = contract(place, _constants(plan, levels, gain_ref), loop)
             epilogue.sum_and_store(place, sums, out_refs, last_memory, last_barriers)
 
-    shapes = [(plan.stored_parts, len(x), strips * PANEL) for strips in plan.problem.strips]
+    # Whole blocks: Mosaic drops an axis of one tile from a copy, and its bounds check with it.
+    widths = [(strips + -strips % tiling.strips) * PANEL for strips in plan.problem.strips]
+    shapes = [(plan.stored_parts, len(x), width) for width in widths]
     return plgpu.kernel(
         body,
         out_type=[jax.ShapeDtypeStruct(shape, plan.stored_dtype) for shape in shapes],

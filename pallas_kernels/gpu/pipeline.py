@@ -57,13 +57,6 @@ def fill_stages(place: Place, x_ref: Any, stages: Stage, full: Any, free: Any, m
             if target is not None
         ]
 
-    if plan.target.overlaps_launches:
-        # The weights may be the last kernel's output. A prefetch to L2 is safe even then.
-        @pl.loop(0, plan.stages)
-        def _(step: Array) -> None:
-            for source, _ in weight_copies(step):
-                plgpu.async_prefetch(source)
-
     wait_for_last_kernel(plan.target)
     let_next_kernel_start(plan.target)
 

@@ -58,7 +58,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Plan]:
             continue
         one = Plan(problem, tiling._replace(stages=1), target)
         stage = _bytes(pipeline.stage_types(one))
-        for resident in range(1, _most_resident(plan) + 1):
+        for resident in range(1, max(2, _most_resident(plan)) + 1):
             room = (target.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
             stages = min(plan.stages, (room - _fixed_bytes(plan)) // stage)
             fitted = Plan(problem, tiling._replace(stages=stages), target)
@@ -77,24 +77,25 @@ def shared_bytes(plan: Plan) -> int:
 def estimated_cycles(plan: Plan) -> float:
     """Each multiprocessor is bound by the slowest of issue, tensor cores, L2 and memory."""
     problem, tiling, target = plan.problem, plan.tiling, plan.target
-    queued = pl.cdiv(plan.blocks, target.cores)
+    cores = target.cores * 7 // 8 if plan.clustered and tiling.split > 2 else target.cores
+    queued = pl.cdiv(plan.blocks, cores)
     fit = (target.shared_bytes + _RESERVED_BYTES) // (shared_bytes(plan) + _RESERVED_BYTES)
     resident = min(queued, fit, _most_resident(plan))
     tiles = queued * plan.steps * math.prod(plan.step_shape)
     weight_bytes = PANEL * TILE * problem.bits / 8
-    stalls = 1 + 1.5 / (resident * tiling.workers)  # warpgroups hide each other's waits
+    stalls = 1 + 1.0 / (resident * tiling.workers)  # warpgroups hide each other's waits
     issue = 100 * problem.bits * stalls * (2 / tiling.width if problem.transposed else 1)
     x_bytes = 2 * tiling.rows * TILE / tiling.strips
     per_tile = max(issue, 8 * tiling.rows + issue / 4, (weight_bytes + x_bytes) / 32)
     memory = sum(problem.panels) * problem.tiles * weight_bytes / (13 * target.cores)
     start = 1500 + tiles / (queued * plan.steps) * per_tile / 2  # until the first stage is full
-    finish = 600 * (tiling.split > 1) + (1 + plan.senders) * (50 + 4 * tiling.width * tiling.rows)
+    finish = 1000 * (tiling.split - 1) + (1 + plan.senders) * (50 + 4 * tiling.width * tiling.rows)
     busy = tiles * per_tile
     return (
         max(busy, memory)
         + min(busy, memory) / 8
         + queued / resident * (start + finish)
-        + 300 / plan.stages
+        + shared_bytes(plan) / 100
     )
 
 
@@ -107,9 +108,9 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tiling]:
         return
     most = 240 if target.has_wgmma else 168  # only Hopper's loader gives up its registers
     heights = {min(whole, rows) for rows in ((128, 64) if target.has_wgmma else (64, 32, 16))}
-    depths = (2,) if problem.transposed else (1,)
+    depths = (2, 4) if problem.transposed else (1,)
     for rows, width, teams, slices, depth, split in itertools.product(
-        heights, (1, 2), (1, 2, 4), (1, 2, 4), depths, (1, 2, 4, 8)
+        heights, (1, 2), (1, 2, 4), (1, 2, 3, 4), depths, (1, 2, 4)
     ):
         tiling = Tiling(rows, width, teams, slices, depth, split)
         if tiling.workers > 4 or (problem.transposed and tiling.strips != TILE // PANEL):

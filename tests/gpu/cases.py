@@ -70,6 +70,7 @@ CASES = [
     Case(SYMMETRIC, 20, 1100, (192,), Tiling(16, teams=2, split=2, stages=2)),
     Case(j4.NF4, 3, 512, (128, 64, 37), Tiling(8, teams=2, slices=2)),
     Case(FINE, 16, 768, (64,), Tiling(16, stages=2), dtype="float16", sigma=1e-6),
+    Case(j4.INT4, 16, 2048, (256,), Tiling(16, teams=2, slices=2, split=2, stages=2)),
     Case(FP4, 130, 512, (256,), Tiling(128, width=2, teams=2, stages=2)),
     Case(INT8, 5, 300, (64,), dtype="float32"),
     Case(INT8_CHANNELS, 2, 512, (70, 64), dtype="float16"),

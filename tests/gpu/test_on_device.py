@@ -14,7 +14,7 @@ from tests.gpu import attention_cases
 from tests.gpu.cases import CASES, FORMATS, Case
 
 pytestmark = [
-    pytest.mark.skipif(gpu.device.local_gpu() is None, reason="needs an NVIDIA GPU"),
+    pytest.mark.skipif(gpu.device.local_gpu() is None, reason="run by benchmarks/gpu, on a GPU"),
     pytest.mark.filterwarnings("error::jaxint4.SlowPathWarning"),
 ]
 
