@@ -10,6 +10,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 # Each warpgroup that waits in the GPU interpreter can hold a thread of XLA's pool, so a pool with
 # one thread for each core deadlocks on a small machine.
 os.environ.setdefault("PJRT_NPROC", "8")
+# The tolerances are a CPU's. `benchmarks/gpu` and `benchmarks/tpu` run the tests for a device.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 SHARED = Path(os.environ.get("JAXINT4_TEST_DATA") or Path(__file__).parents[2] / "shared")
 TINY = {

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import pathlib
 import subprocess
 import sys
@@ -22,7 +23,8 @@ def parser(description: str | None, stages: list[str]) -> argparse.ArgumentParse
 def run_tests(kind: str, *options: str) -> str:
     tests = pathlib.Path(__file__).parents[2] / "tests" / kind / "test_on_device.py"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *options, str(tests)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=600)
+    any_device = os.environ | {"JAX_PLATFORMS": ""}
+    done = subprocess.run(command, env=any_device, stdout=subprocess.PIPE, text=True, timeout=600)
     if done.returncode:
         sys.exit(f"{done.stdout}\nThe tests failed, so nothing was timed.")
     return done.stdout.splitlines()[-1]
