@@ -24,7 +24,7 @@ from pallas_kernels.gpu.tiling import TABLE
 
 
 def run_tests(_: argparse.Namespace) -> Iterator[str]:
-    yield runs.run_tests("gpu", "-n", "logical", "--maxprocesses", "16")
+    yield runs.run_tests("gpu", "-n", "logical", "--maxprocesses", "16", "--dist", "load")
 
 
 def tune(args: argparse.Namespace) -> Iterator[str]:

@@ -17,7 +17,7 @@ from jaxint4.ops.tpu import local_tpu
 def main() -> None:
     args = runs.parser(__doc__, ["tests", "products", "model"]).parse_args()
     # A TPU serves one process at a time, so the tests come before this one opens it.
-    tested = runs.run_tests("tpu") if "tests" in args.stages else ""
+    tested = runs.run_tests("tpu", "-n", "0") if "tests" in args.stages else ""
     if (device := local_tpu()) is None:
         sys.exit("This needs a TPU, and JAX finds none.")
     title = f"# {device.device_kind}, jax {jax.__version__}\n{tested}"

@@ -21,7 +21,15 @@ ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS":
 
 
 def test_four_devices():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/devices/on_four.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-n0",
+        "--tb=short",
+        "tests/devices/on_four.py",
+    ]
     env = ON_CPU | {"JAX_NUM_CPU_DEVICES": "4"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
