@@ -16,8 +16,9 @@ import numpy as np
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.nearest import quantize_array
 
-# `Device.device_kind` of each device that `benchmarks/gpu` or `benchmarks/tpu` has passed on.
-PROVEN_DEVICES: frozenset[str] = frozenset({"NVIDIA H100 80GB HBM3"})
+# Each `Device.device_kind` that `benchmarks/gpu` or `benchmarks/tpu` has passed on, with the version
+# of JAX, since that is the kernels' compiler.
+PROVEN_DEVICES = frozenset({("NVIDIA H100 80GB HBM3", "0.11.2")})
 TOLERANCE = 0.02  # of a row's norm: several roundings to bfloat16, and far under one wrong tile
 
 _verdicts: dict[Hashable, str | None] = {}
@@ -33,7 +34,7 @@ def objection(
         configuration: Everything that its machine code depends on.
         trial: Runs it, and returns its results and the XLA path's.
     """
-    if device is None or device.device_kind in PROVEN_DEVICES:
+    if device is None or (device.device_kind, jax.__version__) in PROVEN_DEVICES:
         return None
     key = device.device_kind, configuration
     if key not in _verdicts:
@@ -51,7 +52,7 @@ def random_like(weight: QuantizedArray, seed: int) -> QuantizedArray:
 
 
 def _judge(device: Any, trial: Callable[[], tuple[Any, Any]]) -> str | None:
-    subject = f"the fused kernel is untested on {device.device_kind}, and"
+    subject = f"the fused kernel is untested on {device.device_kind} with this JAX, and"
     try:
         with jax.default_device(device):
             results, expected = map(jax.tree.leaves, jax.device_get(trial()))

@@ -143,5 +143,6 @@ def test_a_kernel_that_fails_its_check_never_runs(untested_device, monkeypatch, 
 
 
 def test_a_proven_device_is_not_checked(monkeypatch):
-    monkeypatch.setattr(proof, "PROVEN_DEVICES", {"Proven"})
+    monkeypatch.setattr(proof, "PROVEN_DEVICES", {("Proven", jax.__version__), ("Older", "0.1")})
     assert proof.objection(types.SimpleNamespace(device_kind="Proven"), "any", refuse) is None
+    assert "untested" in proof.objection(types.SimpleNamespace(device_kind="Older"), "any", refuse)
