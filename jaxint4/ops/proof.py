@@ -16,8 +16,8 @@ import numpy as np
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.nearest import quantize_array
 
-# Each `Device.device_kind` that `benchmarks/gpu` or `benchmarks/tpu` has passed on, with the version
-# of JAX, since that is the kernels' compiler.
+# Each `Device.device_kind` that `benchmarks/gpu` or `benchmarks/tpu` has passed on, with the
+# version of JAX, since that is the kernels' compiler.
 PROVEN_DEVICES = frozenset({("NVIDIA H100 80GB HBM3", "0.11.2")})
 TOLERANCE = 0.02  # of a row's norm: several roundings to bfloat16, and far under one wrong tile
 

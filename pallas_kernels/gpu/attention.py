@@ -216,9 +216,6 @@ def _add_slots(
         plgpu.wgmma(acc_ref, memory.q, memory.keys.at[stage].T)
         return acc_ref[...]
 
-    def mix(acc_ref: Any) -> None:
-        wgmma(target, acc_ref, weights.astype(memory.q.dtype), memory.values.at[stage])
-
     plgpu.barrier_wait(memory.ready.at[stage])
     scores = scale * pl.run_scoped(score, plgpu.ACC((ROWS, SLOTS), jnp.float32))
     slot = plgpu.broadcasted_iota(jnp.int32, (ROWS, SLOTS), 1, layout=_LAYOUT)
@@ -226,7 +223,8 @@ def _add_slots(
     scores = jnp.where((slot >= share.oldest) & (slot < share.position), scores, _UNSEEN)
     new_peak = jnp.maximum(peak, scores.max(1))
     weights, decay = jnp.exp(scores - _spread(new_peak, 0, SLOTS)), jnp.exp(peak - new_peak)
-    mixed = pl.run_state(mix)(plgpu.ACC.init(mixed * _spread(decay, 0, mixed.shape[1])))
+    mixed *= _spread(decay, 0, mixed.shape[1])
+    mixed = wgmma(target, mixed, weights.astype(memory.q.dtype), memory.values.at[stage])
     _fetch(caches, memory, share, step + _STAGES)
     return new_peak, total * decay + weights.sum(1), mixed
 

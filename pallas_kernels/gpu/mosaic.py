@@ -68,18 +68,13 @@ def store(ref: Any, value: Array) -> None:
         ref[...] = value
 
 
-def wgmma(target: Target, acc_ref: Any, a: Array, b_ref: Any) -> None:
-    """Starts acc += a @ b, with a in registers."""
+def wgmma(target: Target, sums: Array, a: Array, b_ref: Any) -> Array:
+    """Returns sums + a @ b, with a in registers, which the interpreter's wgmma does not take."""
     if not target.interpret:
-        plgpu.wgmma(acc_ref, a, b_ref)
-        return
-
-    def through_memory(a_ref: Any) -> None:  # the interpreter takes only refs
-        a_ref[...] = a
-        plgpu.commit_smem()
-        plgpu.wgmma(acc_ref, a_ref, b_ref)
-
-    pl.run_scoped(through_memory, swizzled(a.shape, a.dtype))
+        return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b_ref))(plgpu.ACC.init(sums))
+    b = b_ref[...]
+    plgpu.commit_smem()
+    return sums + jnp.dot(a, b, preferred_element_type=jnp.float32)
 
 
 def mma(target: Target, sums: Array, a: Array, b_ref: Any) -> Array:

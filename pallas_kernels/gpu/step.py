@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.block import Index, Place, divide, load_channels
 from pallas_kernels.gpu.decode import Constants, decode_tile
-from pallas_kernels.gpu.mosaic import mma, wgmma
+from pallas_kernels.gpu.mosaic import mma
 from pallas_kernels.gpu.plan import GROUPS_PER_ROW, PANEL, TILE
 
 Carry = tuple[list[Array], list[list[Array]]]  # each strip's sums, unless wgmma has them; metas
@@ -66,7 +66,7 @@ def _step(
         if sums:
             sums[strip] = mma(plan.target, sums[strip], weights, x_ref)
         else:
-            wgmma(plan.target, acc_refs[strip], weights, x_ref)
+            plgpu.wgmma(acc_refs[strip], weights, x_ref)
             plgpu.wgmma_wait(1)  # the next plane decodes meanwhile
 
     for i, ((panel, tile), metas) in enumerate(zip(_own_tiles(place), carry[1], strict=True)):
