@@ -6,15 +6,19 @@ first runs once beside the XLA path, on random operands.
 
 import concurrent.futures
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.nearest import quantize_array
+from jaxint4.ops import xla
+from jaxint4.ops.product import Product
 
 # Each `Device.device_kind` that `benchmarks/gpu` or `benchmarks/tpu` has passed on, with the
 # version of JAX, since that is the kernels' compiler.
@@ -44,7 +48,30 @@ def objection(
     return _verdicts[key]
 
 
-def random_like(weight: QuantizedArray, seed: int) -> QuantizedArray:
+def product_objection(
+    device: Any,
+    x: Array,
+    weights: tuple[QuantizedArray, ...],
+    product: Product,
+    plan: Any,
+    run: Callable[..., Array],
+) -> str | None:
+    """`objection` for a GPU's or a TPU's plan, which `run(x, weights, product, plan)` follows."""
+    # A few blocks of rows show all that many would, and keep the trial small.
+    rows = min(x.shape[0], 2 * plan.rows + x.shape[0] % plan.rows)
+    plan = dataclasses.replace(plan, problem=plan.problem._replace(rows=rows))
+
+    def trial() -> tuple[Array, Array]:
+        sample = jax.random.normal(jax.random.key(0), (rows, x.shape[1]), x.dtype)
+        others = tuple(_random_like(weight, seed) for seed, weight in enumerate(weights, 1))
+        fused = jax.jit(functools.partial(run, product=product, plan=plan))
+        portable = jax.jit(functools.partial(xla.multiply, product=product, by_panel=False))
+        return fused(sample, others), portable(sample, others)
+
+    return objection(device, plan, trial)
+
+
+def _random_like(weight: QuantizedArray, seed: int) -> QuantizedArray:
     """A weight for a trial, with this one's shape, format and type of scales."""
     dense = jax.random.normal(jax.random.key(seed), (weight.inputs, weight.outputs), jnp.bfloat16)
     other = quantize_array(dense / 64, weight.format)

@@ -1,7 +1,5 @@
 """The fused TPU kernel, as `matmul` calls it."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -11,7 +9,7 @@ from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxint4.core.array import QuantizedArray
-from jaxint4.ops import proof, xla
+from jaxint4.ops import proof
 from jaxint4.ops.product import Choice, Product, Weight
 from pallas_kernels.tpu.matmul import matmul
 from pallas_kernels.tpu.plan import LANES, SLAB, Chip, Packed, Plan, Problem, plan_for
@@ -110,19 +108,8 @@ def _plan(x: Array, weight: Weight, product: Product) -> Plan | str:
         return "x is empty"
     if (plan := plan_for(problem, chip)) is None:
         return f"the scales of {weight.inputs} inputs do not fit in the TPU's vector memory"
-    return _objection(x, weight, product, plan) or plan
+    return proof.product_objection(local_tpu(), x, (weight,), product, plan, _run_one) or plan
 
 
-def _objection(x: Array, weight: QuantizedArray, product: Product, plan: Plan) -> str | None:
-    # A few blocks of rows show all that many would, and keep the trial small.
-    rows = min(x.shape[0], 2 * plan.rows + x.shape[0] % plan.rows)
-    plan = dataclasses.replace(plan, problem=plan.problem._replace(rows=rows))
-
-    def trial() -> tuple[Array, Array]:
-        sample = jax.random.normal(jax.random.key(0), (rows, x.shape[1]), x.dtype)
-        other = proof.random_like(weight, 1)
-        fused = jax.jit(functools.partial(run, product=product, plan=plan))
-        portable = jax.jit(functools.partial(xla.multiply, product=product, by_panel=False))
-        return fused(sample, other), portable(sample, (other,))
-
-    return proof.objection(local_tpu(), plan, trial)
+def _run_one(x: Array, weights: tuple[QuantizedArray], product: Product, plan: Plan) -> Array:
+    return run(x, weights[0], product, plan)

@@ -118,6 +118,10 @@ class Plan:
     target: Target
 
     @property
+    def rows(self) -> int:
+        return self.tiling.rows
+
+    @property
     def steps(self) -> int:
         """Steps that each block takes. Those past the end of the contraction read zeros."""
         return pl.cdiv(self.problem.contracted, self.tiling.split * self.tiling.step_tiles)

@@ -1,15 +1,12 @@
 """The fused GPU kernel, as `matmul` calls it."""
 
-import dataclasses
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxint4.core.array import QuantizedArray
-from jaxint4.ops import proof, xla
+from jaxint4.ops import proof
 from jaxint4.ops.gpu import device
 from jaxint4.ops.product import Choice, Product, Weight
 from pallas_kernels.gpu import tiling
@@ -110,15 +107,4 @@ def _obstacle(x: Array, weight: QuantizedArray) -> str | None:
 
 
 def _objection(x: Array, weights: Weights, product: Product, plan: Plan) -> str | None:
-    # A few blocks of rows show all that many would, and keep the trial small.
-    rows = min(x.shape[0], 2 * plan.tiling.rows + x.shape[0] % plan.tiling.rows)
-    plan = dataclasses.replace(plan, problem=plan.problem._replace(rows=rows))
-
-    def trial() -> tuple[Array, Array]:
-        sample = jax.random.normal(jax.random.key(0), (rows, x.shape[1]), x.dtype)
-        others = tuple(proof.random_like(weight, seed) for seed, weight in enumerate(weights, 1))
-        fused = jax.jit(functools.partial(run, product=product, plan=plan))
-        portable = jax.jit(functools.partial(xla.multiply, product=product, by_panel=False))
-        return fused(sample, others), portable(sample, others)
-
-    return proof.objection(device.local_gpu(), plan, trial)
+    return proof.product_objection(device.local_gpu(), x, weights, product, plan, run)
