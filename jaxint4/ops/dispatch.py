@@ -5,14 +5,17 @@ shapes and types and returns a `Choice`, and `multiply`, which repacks the weigh
 `multiply` raises ValueError where `choose` would have fallen back for want of support.
 """
 
+import dataclasses
 import importlib
 from types import ModuleType
 
+import jax
+import numpy as np
 from jax import Array
 
 from jaxint4.core.slow import warn_once
 from jaxint4.ops import xla
-from jaxint4.ops.product import Choice, Product, Weight
+from jaxint4.ops.product import Choice, Product, Weight, in_floats
 
 KERNELS = ("cpu", "gpu", "tpu")
 IMPLEMENTATIONS = ("xla", *KERNELS)
@@ -21,7 +24,13 @@ IMPLEMENTATIONS = ("xla", *KERNELS)
 def choose(x: Array, weights: tuple[Weight, ...], product: Product, platform: str) -> Choice:
     if platform not in KERNELS:
         return Choice("xla", f"there is no fused kernel for {platform}", fallback=True)
-    return _kernel(platform).choose(x, weights, product)
+    if product.activations is None:
+        return _kernel(platform).choose(x, weights, product)
+    dtype = _carrier(x, platform)
+    floats = jax.eval_shape(lambda *operands: in_floats(*operands, product, dtype)[:2], x, weights)
+    choice = _kernel(platform).choose(*floats, product.unrounded())
+    rounding = f"x is rounded to {product.activations} but multiplied as {dtype}"
+    return dataclasses.replace(choice, reason=f"{choice.reason}; {rounding}")
 
 
 def multiply(
@@ -37,6 +46,7 @@ def multiply(
         if choice.fallback:
             warn_once(choice.reason)
         implementation = choice.implementation
+    x, weights, product = in_floats(x, weights, product, _carrier(x, platform))
     if implementation == "xla":
         return xla.multiply(x, weights, product, by_panel=platform == "cpu")
     if implementation != platform:
@@ -45,6 +55,11 @@ def multiply(
             "Leave it out to get the best kernel for the device."
         )
     return _kernel(implementation).multiply(x, weights, product)
+
+
+def _carrier(x: Array, platform: str) -> np.dtype:
+    """The type of rounded activations. float32 is exact, but would slow an accelerator down."""
+    return np.dtype("float32") if platform == "cpu" else x.dtype
 
 
 def _kernel(name: str) -> ModuleType:

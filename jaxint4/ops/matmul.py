@@ -16,16 +16,20 @@ from jaxint4.core.array import QuantizedArray, over_stack
 from jaxint4.core.lora import LoraArray, base_of, is_lora
 from jaxint4.core.packing import default_platform
 from jaxint4.ops import dispatch, primitive
+from jaxint4.ops.activations import Activations, check_activations
 from jaxint4.ops.adapted import add_updates
 from jaxint4.ops.product import Choice, Product, Weight
 
 
-@functools.partial(jax.jit, static_argnames=("implementation", "transpose", "out_dtype"))
+@functools.partial(
+    jax.jit, static_argnames=("implementation", "activations", "transpose", "out_dtype")
+)
 def matmul(
     x: Array,
     weight: Weight | LoraArray,
     *,
     implementation: str | None = None,
+    activations: Activations | None = None,
     transpose: bool = False,
     out_dtype: DTypeLike | None = None,
 ) -> Array:
@@ -35,6 +39,8 @@ def matmul(
         x: [..., in], in float32, bfloat16 or float16.
         weight: [in, out], dense, quantized or adapted. A stack broadcasts as in `jnp.matmul`.
         implementation: "xla", "cpu", "gpu" or "tpu": that one, or an error. By default, the best.
+        activations: "int8" or "int4": round each run of 64 inputs of x to that grid first, for a
+            quantized weight. The gradient passes straight through, and adapters see x unrounded.
         transpose: Multiply by the weight's transpose, as a tied output head does.
         out_dtype: The type of the result; by default, that of x.
 
@@ -51,8 +57,9 @@ def matmul(
     weight = _value_of(weight)
     if is_lora(weight):
         options = {"implementation": implementation, "transpose": transpose, "out_dtype": out_dtype}
-        return add_updates(x, [matmul(x, _frozen(weight), **options)], [weight], transpose)[0]
-    product = _product(x, weight, transpose, out_dtype)
+        base = matmul(x, _frozen(weight), activations=activations, **options)
+        return add_updates(x, [base], [weight], transpose)[0]
+    product = _product(x, weight, transpose, out_dtype, activations)
     stack = weight.shape[:-2]
 
     def one_matrix(x: Array, weight: Weight) -> Array:
@@ -73,13 +80,16 @@ def matmul(
     return over_stack(lambda x: by_stack(x, weight), extra)(x)
 
 
-@jax.jit
-def matmuls(x: Array, weights: Sequence[Weight]) -> list[Array]:
+@functools.partial(jax.jit, static_argnames="activations")
+def matmuls(
+    x: Array, weights: Sequence[Weight], *, activations: Activations | None = None
+) -> list[Array]:
     """Returns `x @ weight` for each weight, from one kernel launch where they share a format."""
     weights = [_value_of(weight) for weight in weights]
     if any(map(is_lora, weights)):
-        return add_updates(x, matmuls(x, list(map(_frozen, weights))), weights)
-    products = {_product(x, weight, False, None) for weight in weights}
+        bases = matmuls(x, list(map(_frozen, weights)), activations=activations)
+        return add_updates(x, bases, weights)
+    products = {_product(x, weight, False, None, activations) for weight in weights}
     kinds = {
         (w.format, w.layout, w.scales.dtype)
         if isinstance(w, QuantizedArray) and w.ndim == 2 and w.order is None and not any(w.split)
@@ -87,18 +97,20 @@ def matmuls(x: Array, weights: Sequence[Weight]) -> list[Array]:
         for w in weights
     }
     if len(kinds) != 1 or None in kinds or any(product.transposed for product in products):
-        return [matmul(x, weight) for weight in weights]
+        return [matmul(x, weight, activations=activations) for weight in weights]
     edges = np.cumsum([weight.shape[1] for weight in weights])[:-1]
     return jnp.split(_multiply(x, tuple(weights), products.pop(), None), edges, axis=-1)
 
 
-def explain(x: Array, weight: Weight, *, transpose: bool = False) -> Choice:
+def explain(
+    x: Array, weight: Weight, *, activations: Activations | None = None, transpose: bool = False
+) -> Choice:
     """Returns the kernel that `matmul` would run on the default device, and why.
 
     Only shapes and types are read, so x may be a `jax.ShapeDtypeStruct`.
     """
     weight = base_of(_value_of(weight))
-    product = _product(x, weight, transpose, None)
+    product = _product(x, weight, transpose, None, activations)
     stack_ndim = max(weight.ndim - 2, 0)
     # Each matrix of a stack meets its own slice of x.
     rows = math.prod(x.shape[: -2 - stack_ndim] + x.shape[-2:-1] if stack_ndim else x.shape[:-1])
@@ -135,12 +147,24 @@ def _value_of(weight: Any) -> Any:
     return weight.get_value() if hasattr(weight, "get_value") else weight
 
 
-def _product(x: Array, weight: Weight, transpose: bool, out_dtype: DTypeLike | None) -> Product:
+def _product(
+    x: Array,
+    weight: Weight,
+    transpose: bool,
+    out_dtype: DTypeLike | None,
+    activations: Activations | None,
+) -> Product:
     """Checks the operands, and says which axis of the stored matrix is contracted."""
     if not (hasattr(weight, "shape") and hasattr(x, "shape")) or isinstance(x, QuantizedArray):
         raise TypeError(
             "matmul takes an array, then an array or a QuantizedArray; "
             f"got {type(x).__name__} and {type(weight).__name__}."
+        )
+    check_activations(activations)
+    if activations and not isinstance(weight, QuantizedArray):
+        raise ValueError(
+            f"activations={activations!r} needs a quantized weight, but this one is dense. "
+            "Quantize it, or leave activations out."
         )
     out_dtype = x.dtype if out_dtype is None else jnp.dtype(out_dtype)
     dtypes = {"x": x.dtype, "The result": out_dtype}
@@ -164,4 +188,4 @@ def _product(x: Array, weight: Weight, transpose: bool, out_dtype: DTypeLike | N
                 f"quantized along axes {weight.in_axes}. Reshape it before quantizing."
             )
         transpose ^= weight.in_axes == (1,)
-    return Product(transpose, jax.dtypes.canonicalize_dtype(out_dtype))
+    return Product(transpose, jax.dtypes.canonicalize_dtype(out_dtype), activations)

@@ -2,6 +2,7 @@
 
 It is linear in x, and its transpose is itself with the other axis contracted. So derivatives of
 any order keep only the packed weights. The kernel is chosen at lowering, which knows the platform.
+Derivatives pass straight through any rounding of the activations.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxint4.ops import dispatch, sharded, xla
-from jaxint4.ops.product import Product, Weight
+from jaxint4.ops.product import Product, Weight, in_floats
 
 product_p = Primitive("jaxint4_matmul")
 
@@ -87,7 +88,8 @@ def _lower(
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
     (x, *leaves), (x_dot, *leaf_dots) = primals, tangents
     result = product_p.bind(*primals, **params)
-    terms = [] if type(x_dot) is ad.Zero else [product_p.bind(x_dot, *leaves, **params)]
+    linear = {**params, "product": params["product"].unrounded()}
+    terms = [] if type(x_dot) is ad.Zero else [product_p.bind(x_dot, *leaves, **linear)]
     moving = {
         i: dot
         for i, dot in enumerate(leaf_dots)
@@ -97,7 +99,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
         # Scales or a dense weight are being differentiated too, which only XLA can do.
         def in_weights(changed: dict[int, Array]) -> Array:
             weights = params["tree"].unflatten(changed.get(i, a) for i, a in enumerate(leaves))
-            return xla.multiply(x, weights, params["product"], by_panel=False)
+            return xla.multiply(*in_floats(x, weights, params["product"]), by_panel=False)
 
         terms.append(jax.jvp(in_weights, [{i: leaves[i] for i in moving}], [moving])[1])
     return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)

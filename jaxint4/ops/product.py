@@ -1,11 +1,14 @@
 """What a kernel is asked to compute, and what it answers."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxint4.core.array import QuantizedArray
+from jaxint4.ops.activations import Activations, round_activations, with_byte_levels
 
 Weight = Array | QuantizedArray
 
@@ -20,13 +23,18 @@ class Product:
     Attributes:
         transposed: Contract the matrix's second axis, as the gradient in x does.
         out_dtype: The type of the result. Sums are float32 whatever it is.
+        activations: The grid that x is rounded to first, if any. The weights are then quantized.
     """
 
     transposed: bool
     out_dtype: np.dtype
+    activations: Activations | None = None
 
     def columns(self, weight: Weight) -> int:
         return matrix_shape(weight)[0 if self.transposed else 1]
+
+    def unrounded(self) -> "Product":
+        return dataclasses.replace(self, activations=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +53,16 @@ class Choice:
 
     def __str__(self) -> str:
         return f"{self.implementation}: {self.reason}"
+
+
+def in_floats(
+    x: Array, weights: tuple[Any, ...], product: Product, dtype: DTypeLike = np.float32
+) -> tuple[Array, tuple[Weight, ...], Product]:
+    """Restates a product that rounds its activations as one of floats, already rounded."""
+    if product.activations is None:
+        return x, weights, product
+    rounded = round_activations(x, product.activations).astype(dtype)
+    return rounded, tuple(map(with_byte_levels, weights)), product.unrounded()
 
 
 def matrix_shape(weight: Weight) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ The compiler cannot partition a kernel, so this says what each device gets. Only
 activations move.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,8 @@ from jaxint4.core import sharding
 from jaxint4.core.array import Split, is_quantized
 from jaxint4.core.sharding import DATA, MODEL
 from jaxint4.ops import xla
-from jaxint4.ops.product import Product, Weight
+from jaxint4.ops.activations import RUN
+from jaxint4.ops.product import Product, Weight, in_floats
 
 Multiply = Callable[[Array, tuple[Weight, ...], Product], Array]
 
@@ -51,13 +53,15 @@ def _by_pieces(
     kept = Split(*(tuple(axis for axis in side if axis != DATA) for side in split))
     contracted, columns = kept[::-1] if product.transposed else kept
     rows = _rows(x, mesh)
+    if contracted and x.shape[1] // sharding.count(mesh, contracted) % RUN:
+        x, weights, product = in_floats(x, weights, product)  # a run would lie on two devices
 
     def on_device(x: Array, weights: tuple[Any, ...]) -> Array:
         if any(split):
             weights = (_piece(weights[0], kept, mesh),)
         if not contracted:
             return local(x, weights, product)
-        partial = local(x, weights, Product(product.transposed, np.dtype("float32")))
+        partial = local(x, weights, dataclasses.replace(product, out_dtype=np.dtype("float32")))
         return lax.psum(partial, contracted).astype(product.out_dtype)
 
     if DATA in sum(split, ()):
