@@ -21,6 +21,7 @@ from jaxint4.core.packing import pad_axis
 Grid = Format | QuantizedArray
 
 _RETRIES = 4
+_BASIS = ("format", "dtype", "order", "smoothing")
 
 
 class Statistics(NamedTuple):
@@ -92,12 +93,11 @@ def solve(
             f"{name} has shape {weight.shape}, but its grid has shape {nearest.shape} and its "
             f"Hessian {seen.hessian.shape}."
         )
-    if nearest.order is not None:  # solved in the order that its rows are stored in
-        rows = nearest.order
-        cross = None if seen.cross is None else seen.cross[rows]
-        seen = seen._replace(hessian=seen.hessian[rows][:, rows], cross=cross)
-        found = solve(weight[rows], seen, dataclasses.replace(nearest, order=None), damping, name)
-        return found._replace(weight=dataclasses.replace(found.weight, order=rows))
+    if nearest.format.rotation or nearest.order is not None or nearest.smoothing is not None:
+        stored = nearest.stored if is_fixed else nearest.format.plain
+        found = solve(*_in_stored_basis(weight, seen, nearest), stored, damping, name)
+        basis = {field: getattr(nearest, field) for field in _BASIS}
+        return found._replace(weight=dataclasses.replace(found.weight, **basis))
     nearest = nearest_on(weight, nearest) if is_fixed else nearest
     if not np.diagonal(seen.hessian).any():
         return Solution(nearest, 1.0, "its inputs were all zero, so it was rounded to nearest")
@@ -114,6 +114,15 @@ def solve(
     return Solution(solved, float(error), note)
 
 
+@jax.jit
+def _in_stored_basis(
+    weight: Array, seen: Statistics, like: QuantizedArray
+) -> tuple[Array, Statistics]:
+    hessian = like.stored_inputs(like.stored_inputs(seen.hessian, 0), 1)
+    cross = None if seen.cross is None else like.stored_inputs(seen.cross, 0)
+    return like.stored_rows(weight), seen._replace(hessian=hessian, cross=cross)
+
+
 def check_finite(tree: object, name: str) -> None:
     if not all_finite(tree):
         raise ValueError(f"{name} met NaN or infinite values, in its weights or its activations.")
@@ -127,7 +136,7 @@ def all_finite(tree: object) -> Array:
 @jax.jit
 def nearest_on(weight: Array, grid: QuantizedArray) -> QuantizedArray:
     """Rounds to the nearest codes under the scales and zero points of `grid`."""
-    weight = grid.to_stored_order(weight, 0)
+    weight = grid.stored_rows(weight)
     group = jnp.arange(len(weight)) // grid.format.group_length(len(weight))
     scales, zeros = jax.tree.map(lambda a: a[group], storage.grid_of(grid))
     codes = grids.encode(weight.astype(jnp.float32), scales, zeros, grid.format)

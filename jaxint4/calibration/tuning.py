@@ -121,9 +121,8 @@ def _gain_gradients(block: Block, found: Gradients) -> dict[str, Array]:
         n: g * (getattr(block, n).astype(g.dtype) + offset) for n, g in found.norms.items()
     }
     for name, kernel in _quantized(block).items():
-        dense = to_panels(
-            passes.outer_sum(kernel.to_stored_order(found.inputs[name], 1), found.outputs[name])
-        )
+        inputs = kernel.stored_inputs(found.inputs[name]).astype(found.inputs[name].dtype)
+        dense = to_panels(passes.outer_sum(inputs, found.outputs[name]))
         sums = to_groups(dense * kernel.decode(), kernel.format).sum(2)
         gradients[name] = pad_axis(sums, 1, kernel.scales.shape[1])
     return gradients

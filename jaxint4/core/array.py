@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxint4.core import grids, packing
 from jaxint4.core.format import Format
 from jaxint4.core.packing import PANEL, Layout
+from jaxint4.core.rotation import rotate
 from jaxint4.core.scales import read_scales
 from jaxint4.core.slow import warn_once
 
@@ -38,6 +39,10 @@ class QuantizedArray:
     shapes of the leaves. Any further leading axes on them are the stack, so `scan` and `vmap` slice
     it without touching the static fields.
 
+    The stored matrix M may lie in another basis. The weight is `diag(smoothing) @ R @ P @ M`, where
+    R is the format's rotation and P comes from `order`. A product applies those three to its
+    inputs, so the kernels see M alone. `codes`, `unpack` and `decode` describe M.
+
     Attributes:
         words: The packed codes.
         scales: Floats, or uint8 when double-quantized.
@@ -50,8 +55,8 @@ class QuantizedArray:
         layout: The order of the codes in `words`.
         split: How the leaves lie on a mesh. It steers products, and never changes their result.
         order: int32[inputs], for a weight whose groups are not runs of inputs, as with GPTQ's
-            act-order: stored row r belongs to input `order[r]`. `unpack` and `decode` give the
-            stored rows; everything else gives the inputs' own order.
+            act-order: stored row r belongs to input `order[r]`. `codes` undoes this.
+        smoothing: float32[inputs]: positive factors that move range from inputs to the weight.
     """
 
     words: Array
@@ -65,6 +70,7 @@ class QuantizedArray:
     layout: Layout = dataclasses.field(metadata=_STATIC)
     split: Split = dataclasses.field(default=Split(), metadata=_STATIC)
     order: Array | None = None
+    smoothing: Array | None = None
 
     def __repr__(self) -> str:
         shape = self.shape if hasattr(self.scales, "shape") else self.weight_shape
@@ -108,7 +114,12 @@ class QuantizedArray:
     def codes(self) -> Array:
         """Returns int32 codes shaped like the weight; signed when symmetric."""
         offset = self.format.midpoint if self.format.symmetric else 0
-        return self._as_weight(lambda one: one.unpack()[0].astype(jnp.int32) - offset)
+
+        def matrix_of(one: QuantizedArray) -> Array:
+            codes = packing.from_panels(one.unpack()[0].astype(jnp.int32) - offset)
+            return one.to_input_order(codes[:, : self.outputs], 0)
+
+        return self._as_weight(matrix_of)
 
     @functools.partial(jax.jit, static_argnames="dtype")
     def dequantize(self, dtype: DTypeLike | None = None) -> Array:
@@ -116,7 +127,12 @@ class QuantizedArray:
         dtype = self.dtype if dtype is None else jnp.dtype(dtype)
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dequantize returns floats, not {dtype}. codes() gives the integers.")
-        return self._as_weight(lambda one: _narrow(one.decode(), dtype))
+
+        def matrix_of(one: QuantizedArray) -> Array:
+            stored = packing.from_panels(one.decode())[:, : self.outputs]
+            return narrow(one.original_rows(stored, 0), dtype)
+
+        return self._as_weight(matrix_of)
 
     @jax.jit
     def take(self, channels: Array) -> Array:
@@ -152,15 +168,40 @@ class QuantizedArray:
         rows = chosen.decode()[:, :, 0]
         if width > PANEL:  # each half has its own meta-scales
             rows = jnp.where(lanes[:, None] < PANEL, rows[::2], rows[1::2])
-        rows = jnp.where(valid[:, None], self.to_input_order(rows, 1), jnp.nan)
-        return _narrow(rows, self.dtype).reshape(*channels.shape, self.inputs)
+        rows = jnp.where(valid[:, None], self.original_rows(rows, 1), jnp.nan)
+        return narrow(rows, self.dtype).reshape(*channels.shape, self.inputs)
 
-    def to_stored_order(self, array: Array, axis: int) -> Array:
-        """Rearranges an axis that runs over one matrix's inputs to match its stored rows."""
+    @property
+    def stored(self) -> "QuantizedArray":
+        """The stored matrix, as a weight that does nothing to its inputs."""
+        return dataclasses.replace(self, format=self.format.plain, order=None, smoothing=None)
+
+    def stored_inputs(self, x: Array, axis: int = -1) -> Array:
+        """Returns what one matrix's stored rows multiply, in float32 if it had to be computed."""
+        return self._turned(self._smoothed(x, axis, jnp.multiply), axis)
+
+    def stored_rows(self, matrix: Array, axis: int = 0) -> Array:
+        """Brings a float weight, whose axis runs over one matrix's inputs, to the stored basis."""
+        return self._turned(self._smoothed(matrix, axis, jnp.divide), axis)
+
+    def original_rows(self, matrix: Array, axis: int = 0) -> Array:
+        """The inverse of `stored_rows`."""
+        matrix = rotate(self.to_input_order(matrix, axis), self.format.rotation, axis, inverse=True)
+        return self._smoothed(matrix, axis, jnp.multiply)
+
+    def _smoothed(self, array: Array, axis: int, apply: Callable[[Array, Array], Array]) -> Array:
+        if self.smoothing is None:
+            return array
+        array = array.astype(jnp.promote_types(array.dtype, jnp.float32))
+        others = [other for other in range(array.ndim) if other != axis % array.ndim]
+        return apply(array, jnp.expand_dims(self.smoothing, others).astype(array.dtype))
+
+    def _turned(self, array: Array, axis: int) -> Array:
+        array = rotate(array, self.format.rotation, axis)
         return array if self.order is None else _permute(array, self.order, axis)
 
     def to_input_order(self, array: Array, axis: int) -> Array:
-        """The inverse of `to_stored_order`."""
+        """Rearranges an axis that runs over one matrix's stored rows, to undo `order`."""
         if self.order is None:
             return array
         rows = jnp.arange(self.inputs, dtype=self.order.dtype)
@@ -230,13 +271,9 @@ class QuantizedArray:
 
     remove_axis = add_axis
 
-    def _as_weight(self, panels_of: Callable[["QuantizedArray"], Array]) -> Array:
-        order = matrix_order(len(self.weight_shape), self.in_axes)
-
+    def _as_weight(self, matrix_of: Callable[["QuantizedArray"], Array]) -> Array:
         def one_weight(one: QuantizedArray) -> Array:
-            matrix = one.to_input_order(packing.from_panels(panels_of(one))[:, : self.outputs], 0)
-            moved = matrix.reshape([self.weight_shape[axis] for axis in order])
-            return moved.transpose(np.argsort(order).tolist())
+            return from_matrix(matrix_of(one), self.weight_shape, self.in_axes)
 
         return over_stack(one_weight, len(self.stack_shape))(self)
 
@@ -269,14 +306,26 @@ def matrix_order(ndim: int, in_axes: tuple[int, ...]) -> tuple[int, ...]:
     return in_axes + tuple(axis for axis in range(ndim) if axis not in in_axes)
 
 
+def to_matrix(weight: Array, in_axes: tuple[int, ...]) -> Array:
+    """One weight as [inputs, outputs]."""
+    inputs = math.prod(weight.shape[axis] for axis in in_axes)
+    return weight.transpose(matrix_order(weight.ndim, in_axes)).reshape(inputs, -1)
+
+
+def from_matrix(matrix: Array, shape: tuple[int, ...], in_axes: tuple[int, ...]) -> Array:
+    """The inverse of `to_matrix`."""
+    order = matrix_order(len(shape), in_axes)
+    return matrix.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+
+
 def to_groups(panels: Array, fmt: Format) -> Array:
     """[P, inputs, 64] -> [P, groups, group length, 64]; zeros fill a short last group."""
     length = fmt.group_length(panels.shape[1])
-    return packing.pad_axis(panels, 1, length).reshape(len(panels), -1, length, PANEL)
+    return packing.pad_axis(panels, 1, length).reshape(len(panels), -1, length, panels.shape[2])
 
 
 def from_groups(groups: Array, inputs: int) -> Array:
-    return groups.reshape(len(groups), -1, PANEL)[:, :inputs]
+    return groups.reshape(len(groups), -1, groups.shape[3])[:, :inputs]
 
 
 def over_stack(fn: Callable[..., Any], ndim: int) -> Callable[..., Any]:
@@ -289,8 +338,8 @@ def _permute(array: Array, order: Array, axis: int) -> Array:
     return array.at[index].get(mode="promise_in_bounds", unique_indices=True)
 
 
-def _narrow(values: Array, dtype: DTypeLike) -> Array:
-    # A rounded scale can put the top level just past the type's largest number.
+def narrow(values: Array, dtype: DTypeLike) -> Array:
+    """Casts, and clips: a rounded scale can put the top level past the type's largest number."""
     largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(values.dtype).max))
     return jnp.clip(values, -largest, largest).astype(dtype)
 
@@ -305,8 +354,7 @@ def _repack(weight: QuantizedArray, layout: Layout) -> QuantizedArray:
         codes, _, zeros = one.unpack()
         _, scales, _, meta = one.panels()
         meta = None if meta is None else meta[:, : -(-groups // packing.GROUPS_PER_ROW)]
-        return pack(
-            codes, scales[:, :groups], zeros, meta, **static, layout=layout, order=one.order
-        )
+        basis = {"order": one.order, "smoothing": one.smoothing}
+        return pack(codes, scales[:, :groups], zeros, meta, **static, **basis, layout=layout)
 
     return over_stack(one_matrix, len(weight.stack_shape))(weight)

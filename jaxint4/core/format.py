@@ -7,8 +7,10 @@ from typing import Literal, get_args
 
 Grid = Literal["int4", "nf4", "fp4", "int8"]
 DoubleQuant = Literal["int8", "fp8"]
+Activations = Literal["int8", "int4"]
 
 SCALES_PER_BLOCK = 256
+ROTATIONS = tuple(2**power for power in range(1, 11))
 
 # NormalFloat: Dettmers et al., "QLoRA" (2023), appendix E.
 _NF4 = (
@@ -32,6 +34,9 @@ class Format:
         symmetric: Integer grids only: no zero points.
         double_quant: Store scales in 8 bits, in blocks of 256 with a float32 meta-scale.
         table: Sixteen levels in place of those of "nf4" or "fp4", as another tool defines them.
+        activations: What products round their inputs to: "int8" for W4A8, "int4" for W4A4.
+        rotation: Store the weight rotated, in Hadamard blocks of this many inputs. Products then
+            rotate their inputs to match.
 
     Example:
         >>> Format(group_size=128, symmetric=True).bits_per_weight(4096)
@@ -43,6 +48,8 @@ class Format:
     symmetric: bool = False
     double_quant: DoubleQuant | None = None
     table: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
+    activations: Activations | None = None
+    rotation: int | None = None
 
     def __post_init__(self) -> None:
         if self.grid not in get_args(Grid):
@@ -51,6 +58,17 @@ class Format:
             raise ValueError(
                 f"double_quant must be None, 'int8' or 'fp8', got {self.double_quant!r}."
             )
+        if self.activations not in (None, *get_args(Activations)):
+            raise ValueError(
+                f"activations must be None, 'int8' or 'int4', got {self.activations!r}."
+            )
+        if self.rotation is not None:
+            if self.rotation not in ROTATIONS:
+                raise ValueError(
+                    f"rotation must be None or a power of two from 2 to {ROTATIONS[-1]}, such as "
+                    f"64; got {self.rotation!r}."
+                )
+            object.__setattr__(self, "rotation", int(self.rotation))
         if not isinstance(self.symmetric, bool):
             raise TypeError(f"symmetric must be True or False, got {self.symmetric!r}.")
         if self.table is not None:
@@ -75,7 +93,14 @@ class Format:
         kind = "" if self.levels else " symmetric" if self.symmetric else " asymmetric"
         group = f"group {self.group_size}" if self.group_size else "per channel"
         scales = f", {self.double_quant} scales" if self.double_quant else ""
-        return f"{self.grid}{' with other levels' if self.table else kind}, {group}{scales}"
+        extras = f", rotation {self.rotation}" if self.rotation else ""
+        extras += f", {self.activations} activations" if self.activations else ""
+        return f"{self.grid}{' with other levels' if self.table else kind}, {group}{scales}{extras}"
+
+    @property
+    def plain(self) -> "Format":
+        """The format of the stored matrix alone, which does nothing to its inputs."""
+        return dataclasses.replace(self, activations=None, rotation=None)
 
     @property
     def bits(self) -> int:

@@ -107,9 +107,11 @@ def place_weight(
         if len(weight.weight_shape) == 2 and len(weight.in_axes) == 1:
             split = split_for(name, shape, weight.format, layout or weight.layout, mesh, by_inputs)
         spec = sharding.leaf_spec(split, len(weight.stack_shape))
-        packed = dataclasses.replace(weight, split=split, order=None)
+        packed = dataclasses.replace(weight, split=split, order=None, smoothing=None)
         packed = jax.tree.map(lambda leaf: sharding.place(leaf, mesh, spec), packed)
-        return dataclasses.replace(packed, order=place_weight(name, weight.order, mesh))
+        whole = weight.order, weight.smoothing
+        order, smoothing = jax.tree.map(lambda leaf: sharding.place(leaf, mesh), whole)
+        return dataclasses.replace(packed, order=order, smoothing=smoothing)
     if not isinstance(weight, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         return weight
     if weight.ndim != 2:

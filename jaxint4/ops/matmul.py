@@ -13,10 +13,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core.array import QuantizedArray, over_stack
+from jaxint4.core.format import Activations
 from jaxint4.core.lora import LoraArray, base_of, is_lora
 from jaxint4.core.packing import default_platform
 from jaxint4.ops import dispatch, primitive
-from jaxint4.ops.activations import Activations, check_activations
+from jaxint4.ops.activations import check_activations
 from jaxint4.ops.adapted import add_updates
 from jaxint4.ops.product import Choice, Product, Weight
 
@@ -40,7 +41,8 @@ def matmul(
         weight: [in, out], dense, quantized or adapted. A stack broadcasts as in `jnp.matmul`.
         implementation: "xla", "cpu", "gpu" or "tpu": that one, or an error. By default, the best.
         activations: "int8" or "int4": round each run of 64 inputs of x to that grid first, for a
-            quantized weight. The gradient passes straight through, and adapters see x unrounded.
+            quantized weight. By default, as the weight's format says. The gradient passes straight
+            through, and adapters see x unrounded.
         transpose: Multiply by the weight's transpose, as a tied output head does.
         out_dtype: The type of the result; by default, that of x.
 
@@ -92,7 +94,7 @@ def matmuls(
     products = {_product(x, weight, False, None, activations) for weight in weights}
     kinds = {
         (w.format, w.layout, w.scales.dtype)
-        if isinstance(w, QuantizedArray) and w.ndim == 2 and w.order is None and not any(w.split)
+        if isinstance(w, QuantizedArray) and w.ndim == 2 and _shares_inputs(w)
         else None
         for w in weights
     }
@@ -115,27 +117,55 @@ def explain(
     # Each matrix of a stack meets its own slice of x.
     rows = math.prod(x.shape[: -2 - stack_ndim] + x.shape[-2:-1] if stack_ndim else x.shape[:-1])
     column = () if weight.ndim > 1 or isinstance(weight, QuantizedArray) else (1,)
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    if isinstance(weight, QuantizedArray):
+        if _mixes_inputs(weight) and product.transposed:
+            product = dataclasses.replace(product, out_dtype=_roomy(product.out_dtype))
+        elif _mixes_inputs(weight):
+            dtype = _roomy(dtype)
+        weight = weight.stored
     one = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape[stack_ndim:] + column, leaf.dtype), weight
     )
     if 0 in x.shape:
         return Choice("xla", "x is empty")
-    flat = jax.ShapeDtypeStruct((rows, x.shape[-1]), jax.dtypes.canonicalize_dtype(x.dtype))
+    flat = jax.ShapeDtypeStruct((rows, x.shape[-1]), dtype)
     return dispatch.choose(flat, (one,), product, default_platform())  # type: ignore[arg-type]
 
 
 def _multiply(
     x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
 ) -> Array:
-    if isinstance(weight := weights[0], QuantizedArray) and weight.order is not None:
-        # The kernels see only stored rows: it is the activations that are rearranged.
-        stored = (dataclasses.replace(weight, order=None),)
-        if product.transposed:
-            return weight.to_input_order(_multiply(x, stored, product, implementation), -1)
-        return _multiply(weight.to_stored_order(x, -1), stored, product, implementation)
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    result = primitive.bind(rows, weights, product, implementation)
+    """The kernels see only stored matrices: it is the activations that change their basis."""
+    rows, first = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weights[0]
+    stored = tuple(w.stored if isinstance(w, QuantizedArray) else w for w in weights)
+    if not isinstance(first, QuantizedArray):
+        result = primitive.bind(rows, stored, product, implementation)
+    elif product.transposed:
+        dtype = _roomy(product.out_dtype) if _mixes_inputs(first) else product.out_dtype
+        inner = dataclasses.replace(product, out_dtype=dtype)
+        result = primitive.bind(rows, stored, inner, implementation)
+        result = first.original_rows(result, -1).astype(product.out_dtype)
+    else:
+        rows = first.stored_inputs(rows).astype(
+            _roomy(x.dtype) if _mixes_inputs(first) else x.dtype
+        )
+        result = primitive.bind(rows, stored, product, implementation)
     return result.reshape(*x.shape[:-1], result.shape[1])
+
+
+def _shares_inputs(weight: QuantizedArray) -> bool:
+    """Whether the format alone says what the kernel is given."""
+    return weight.order is None and weight.smoothing is None and not any(weight.split)
+
+
+def _mixes_inputs(weight: QuantizedArray) -> bool:
+    return weight.format.rotation is not None or weight.smoothing is not None
+
+
+def _roomy(dtype: np.dtype) -> np.dtype:
+    """Rotating or smoothing could take a float16 out of its range."""
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
 def _frozen(weight: Any) -> Weight:
@@ -188,4 +218,5 @@ def _product(
                 f"quantized along axes {weight.in_axes}. Reshape it before quantizing."
             )
         transpose ^= weight.in_axes == (1,)
+        activations = activations or (None if transpose else weight.format.activations)
     return Product(transpose, jax.dtypes.canonicalize_dtype(out_dtype), activations)
