@@ -3,6 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from jaxint4.core.activations import with_activations
 from jaxint4.core.adapters import add_lora, combine, partition, with_dropout
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import INT4, NF4, Format
@@ -102,5 +103,6 @@ __all__ = [
     "shard",
     "stream",
     "summary",
+    "with_activations",
     "with_dropout",
 ]
