@@ -1,7 +1,7 @@
 """Times the CPU kernel beside the memory's speed, XLA's dense product and the 4-bit peers.
 
-    taskset -c 0 python benchmarks/cpu_matmul.py [one-row] [head] [rows] [gradient] \\
-        [--shape INPUTS OUTPUTS] [--peers PEERS/bin/python]
+    taskset -c 0 python -m benchmarks.cpu_matmul [one-row] [head] [rows] [w4a8] [gradient] \\
+        [--shape INPUTS OUTPUTS] [--peers PEERS/bin/python] [--ggml LLAMA_CPP/build/bin]
 
 `taskset` sets the cores for every contender. Each product reads the next of enough copies of its
 weight to overflow the cache. Contenders take turns, and each one's best turn counts.
@@ -25,6 +25,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxint4 as j4
+from benchmarks.peers.ggml import Q4Weights
 from jaxint4.ops.cpu import processor
 from jaxint4.ops.cpu.ir import I32, I64, PTR, VOID, Function, Module, Variable
 
@@ -170,6 +171,30 @@ def rows(options: argparse.Namespace) -> None:
         print(f"{count:4} {dtype:8} rows", *cells, sep="  ", flush=True)
 
 
+def w4a8(options: argparse.Namespace) -> None:
+    """Both sides take float32 x and round it. Symmetric groups of 32 are Q4_0's own format."""
+    weight, multiply = random(options.shape), functools.partial(j4.matmul, activations="int8")
+    formats = {
+        "sym 32": j4.Format(group_size=32, symmetric=True),
+        "int4": j4.INT4,
+        "nf4": j4.NF4,
+        "int8": j4.Format("int8", symmetric=True),
+    }
+    copies = {name: Copies(j4.quantize(weight, fmt)) for name, fmt in formats.items()}
+    peer = options.ggml and Q4Weights(options.ggml, np.asarray(weight), copies["sym 32"].count)
+    for count in options.rows:
+        x = random((count, options.shape[0]))
+        contenders = {name: products(multiply, x, copies[name]) for name in formats}
+        if peer:
+            contenders["ggml"] = peer.products(x, copies["sym 32"].per_turn(count))
+        best = race(contenders, options.turns)
+        cells = (
+            f"{name} {t * 1e3:.3f} ms" + (f" ({best['ggml'] / t:.2f}x)" if peer else "")
+            for name, t in best.items()
+        )
+        print(f"{count:4} rows", *cells, sep="  ", flush=True)
+
+
 def start_peers(python: str) -> Callable[..., float]:
     script = pathlib.Path(__file__).parent / "peers" / "matmul.py"
     pipe = subprocess.PIPE
@@ -204,7 +229,7 @@ def gradient(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"one-row": one_row, "head": head, "rows": rows, "gradient": gradient}
+    parts = {"one-row": one_row, "head": head, "rows": rows, "w4a8": w4a8, "gradient": gradient}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", choices=list(parts))
     parser.add_argument("--shape", type=int, nargs=2, default=(4096, 4096))
@@ -214,6 +239,7 @@ def main() -> None:
     parser.add_argument("--avx2", action="store_true", help="keep our kernel from using AVX-512")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--peers", help="the Python of an environment with peers/requirements.txt")
+    parser.add_argument("--ggml", type=pathlib.Path, help="the folder that holds libggml-cpu.so")
     options = parser.parse_args()
     if options.avx2:
         narrow = processor.Processor(processor.host().name, frozenset({"avx2", "fma", "f16c"}))

@@ -26,11 +26,12 @@ def choose(x: Array, weights: tuple[Weight, ...], product: Product, platform: st
         return Choice("xla", f"there is no fused kernel for {platform}", fallback=True)
     if product.activations is None:
         return _kernel(platform).choose(x, weights, product)
+    if _rounds_itself(platform, x, weights, product):
+        return _noting(_kernel(platform).choose(x, weights, product), product, "")
     dtype = _carrier(x, platform)
     floats = jax.eval_shape(lambda *operands: in_floats(*operands, product, dtype)[:2], x, weights)
     choice = _kernel(platform).choose(*floats, product.unrounded())
-    rounding = f"x is rounded to {product.activations} but multiplied as {dtype}"
-    return dataclasses.replace(choice, reason=f"{choice.reason}; {rounding}")
+    return _noting(choice, product, f" but multiplied as {dtype}")
 
 
 def multiply(
@@ -46,7 +47,8 @@ def multiply(
         if choice.fallback:
             warn_once(choice.reason)
         implementation = choice.implementation
-    x, weights, product = in_floats(x, weights, product, _carrier(x, platform))
+    if product.activations and not _rounds_itself(implementation, x, weights, product):
+        x, weights, product = in_floats(x, weights, product, _carrier(x, platform))
     if implementation == "xla":
         return xla.multiply(x, weights, product, by_panel=platform == "cpu")
     if implementation != platform:
@@ -55,6 +57,15 @@ def multiply(
             "Leave it out to get the best kernel for the device."
         )
     return _kernel(implementation).multiply(x, weights, product)
+
+
+def _rounds_itself(name: str, x: Array, weights: tuple[Weight, ...], product: Product) -> bool:
+    return name == "cpu" and _kernel(name).rounds_activations(x, weights, product)
+
+
+def _noting(choice: Choice, product: Product, how: str) -> Choice:
+    reason = f"{choice.reason}; x is rounded to {product.activations}{how}"
+    return dataclasses.replace(choice, reason=reason)
 
 
 def _carrier(x: Array, platform: str) -> np.dtype:

@@ -21,6 +21,8 @@ from jaxint4.ops.cpu import (
     floats,
     plan,
     processor,
+    rounded,
+    runs,
     streamed,
 )
 from jaxint4.ops.cpu.ir import I64, PTR, VOID, Function, Module
@@ -32,11 +34,22 @@ _LOOPS = {
     "streamed": (streamed.compute, "decodes in registers"),
     "across": (across.compute, "decodes in registers"),
     "blocked": (blocked.compute, "decodes a block at a time in cache"),
+    "rounded": (rounded.compute, "decodes a group at a time in cache"),
     "dots": (dense.dots, "reads the dense weight once"),
     "sums": (dense.sums, "reads the dense weight once"),
 }
-_ARITHMETIC = {"floats": "float32", "pairs": "bfloat16", "digits": "integer"}
+_ARITHMETIC = {
+    "floats": "float32",
+    "pairs": "bfloat16",
+    "digits": "integer",
+    "bytes": "8-bit integer",
+}
 _registering = threading.Lock()
+
+
+def rounds_activations(x: Array, weights: tuple[Weight, ...], product: Product) -> bool:
+    """A transposed weight's scales change with every term of a sum, so it needs floats."""
+    return not (product.transposed or _obstacle(x, weights[0]))
 
 
 def choose(x: Array, weights: tuple[Weight, ...], product: Product) -> Choice:
@@ -123,7 +136,7 @@ def _in_panels(weight: QuantizedArray) -> QuantizedArray:
 def _target(kernel: Kernel) -> str:
     """Compiles and registers a kernel. Its name is the same in every process, for JAX's cache."""
     module = Module()
-    activations.emit_prepare(module, kernel)
+    (runs if kernel.method == "rounded" else activations).emit_prepare(module, kernel)
     record, task = Function(module, "compute", VOID, PTR, I64).arguments
     _LOOPS[kernel.method][0](task, Job(record), kernel)
     identity = sorted(kernel.processor.features), dataclasses.astuple(kernel)[1:]

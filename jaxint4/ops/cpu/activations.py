@@ -7,7 +7,7 @@ of an octet that belongs to a neighbouring group. So the inner loops have no edg
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxint4.ops.cpu import floats
+from jaxint4.ops.cpu import floats, integers
 from jaxint4.ops.cpu.ir import F32, I1, I8, I32, I64, PTR, VOID, Function, Module, Value, Variable
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import OCTET, Kernel
@@ -16,8 +16,6 @@ from jaxint4.ops.cpu.kernel import OCTET, Kernel
 # exact. A float32 one is also within 2**-30 of its span's largest.
 _LEAST_PRECISION = 2.0**16
 _UNIT_OFFSET = 16  # in the record that follows a span's digits, after the four sums
-# The inputs that the bytes of an octet's words hold: low nibbles then high, or word by word.
-_BYTE_ORDER = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3, 4, 6, 5, 7)}
 
 
 class Span(NamedTuple):
@@ -92,19 +90,21 @@ def _write_digits(target: Value, octet: Callable[[Value], Value], kernel: Kernel
     fn, places = target.fn, kernel.digits
     peak = Variable(fn.const(I32 * OCTET, 0))
     with fn.loop(kernel.span_octets) as i:
-        peak.set(peak.get().max(_magnitude(octet(i))))
+        peak.set(peak.get().max(floats.magnitude(octet(i))))
     exponent = peak.get().reduce("smax") >> 23
     # A power of two that puts the peak just under a quarter of the digits' range.
     unit = (exponent - (8 * places - 3)).max(1)
     per_unit = ((fn.const(I32, 254) - unit) << 23).view(F32).splat(OCTET)
     carries = int.from_bytes(b"\x80" * (places - 1))
-    order = [4 * k + place for place in range(4) for k in _BYTE_ORDER[kernel.packing.bits]]
+    order = [4 * k + place for place in range(4) for k in integers.BYTE_ORDER[kernel.packing.bits]]
     sums, excess = Variable(fn.const(I64 * 4, 0)), Variable(fn.const(I32 * OCTET, 0))
     with fn.loop(kernel.span_octets) as i:
         values = octet(i)
-        whole = fn.call("llvm.x86.avx.cvt.ps2dq.256", I32 * OCTET, values * per_unit)
+        whole = integers.nearest(values * per_unit)
         error = whole.cast("sitofp", F32) * (unit << 23).view(F32).splat(OCTET) - values
-        excess.set(excess.get().max(_magnitude(error * _LEAST_PRECISION) - _magnitude(values)))
+        excess.set(
+            excess.get().max(floats.magnitude(error * _LEAST_PRECISION) - floats.magnitude(values))
+        )
         digits = ((whole + carries) ^ carries).view(I8).shuffle(order)
         (target + i * kernel.octet_bytes).store(digits)
         biased = fn.call("llvm.x86.avx2.psad.bw", I64 * 4, digits ^ -128, fn.const(I8 * 32, 0))
@@ -117,8 +117,3 @@ def _write_digits(target: Value, octet: Callable[[Value], Value], kernel: Kernel
     record.store(sums.get().cast("trunc", I32))
     (record + _UNIT_OFFSET).store(bits)
     return bits
-
-
-def _magnitude(values: Value) -> Value:
-    """Integers in the order of the floats' sizes, with NaN the largest."""
-    return values.view(I32) & 0x7FFFFFFF

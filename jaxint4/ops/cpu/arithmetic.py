@@ -7,6 +7,7 @@ for each of a row's `places`.
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint4.ops.cpu import integers
 from jaxint4.ops.cpu.activations import unit_of
 from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, Function, Value, add_up
 from jaxint4.ops.cpu.kernel import Kernel
@@ -76,24 +77,24 @@ class Digits(Floats):
         self._record = kernel.span_octets * kernel.octet_bytes
 
     def start(self, zeros: Value, x: Value, place: int) -> Value:
-        return self._add_pairs(zeros, (x + (self._record + 4 * place)).load(I32).splat(self.lanes))
+        return integers.short_pairs(
+            zeros, (x + (self._record + 4 * place)).load(I32).splat(self.lanes)
+        )
 
     def decode(self, panel: Panel, words: list[Value], step: int, zeros: Value) -> Factor:
-        return words if len(words) == 2 else [(words[0] >> n) & 0x0F0F0F0F for n in (0, 4)]
+        return words if len(words) == 2 else integers.nibbles(words[0])
 
     def broadcast(self, octet: Value, step: int, place: int = 0) -> Factor:
         return [(octet + (8 * place + half)).load(I32).splat(self.lanes) for half in (0, 4)]
 
     def add_product(self, total: Value, weights: Factor, x: Factor) -> Value:
-        fn, halves = self.fn, zip(weights, x, strict=True)
+        halves = zip(weights, x, strict=True)
         if self.kernel.processor.has_byte_dot:
             for half in halves:
-                total = fn.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, *half)
+                total = integers.add_quads(total, *half)
             return total
-        name = "avx512.pmaddubs.w.512" if self.lanes == 16 else "avx2.pmadd.ub.sw"
-        kind = I16 * (2 * self.lanes)  # enough for 4-bit codes only
-        pairs = add_up(fn.call(f"llvm.x86.{name}", kind, w.view(I8), d.view(I8)) for w, d in halves)
-        return total + self._add_pairs(pairs, fn.const(kind, 1))
+        pairs = add_up(integers.byte_pairs(*half) for half in halves)
+        return total + integers.short_pairs(pairs, self.fn.const(pairs.type, 1))
 
     def finish(self, sums: list[Value], x: Value) -> Value:
         low, high = (
@@ -102,10 +103,6 @@ class Digits(Floats):
         shift = self.fn.const(F32 * self.lanes, 65536)
         total = self.fn.fma(high.cast("sitofp", F32), shift, low.cast("sitofp", F32))
         return total * unit_of(x, self.kernel).view(F32).splat(self.lanes)
-
-    def _add_pairs(self, left: Value, right: Value) -> Value:
-        name = "avx512.pmaddw.d.512" if self.lanes == 16 else "avx2.pmadd.wd"
-        return self.fn.call(f"llvm.x86.{name}", I32 * self.lanes, left.view(I16), right.view(I16))
 
 
 def arithmetic_of(fn: Function, kernel: Kernel) -> Floats:

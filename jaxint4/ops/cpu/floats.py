@@ -20,6 +20,11 @@ def narrow(values: Value, dtype: str) -> Value:
     return (bits & 0x7FFFFFFF > 0x7F800000).choose(bits >> 16 | 0x40, rounded).cast("trunc", I16)
 
 
+def magnitude(values: Value) -> Value:
+    """Integers in the order of the floats' sizes, with NaN the largest."""
+    return values.view(I32) & 0x7FFFFFFF
+
+
 def load_some(address: Value, kind: Type, count: Value) -> Value:
     """Loads a vector, but reads only the first `count` elements; the rest are zero."""
     fn = address.fn

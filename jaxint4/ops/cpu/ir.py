@@ -77,6 +77,7 @@ class Value:
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__ = _arithmetic("sub", "fsub")
+    __truediv__ = _arithmetic("", "fdiv")
     __floordiv__ = _arithmetic("udiv")
     __mod__ = _arithmetic("urem")
     __and__ = _arithmetic("and")
@@ -96,7 +97,7 @@ class Value:
         return self if target == self.type else self.fn.emit(target, f"{how} {self} to {target}")
 
     def view(self, element: Type) -> "Value":
-        """The same bits as a vector of other elements."""
+        """The same bits as a vector of other elements, or as another scalar."""
         target = element * (self.type.lanes * self.type.size // element.size)
         return self.fn.emit(target, f"bitcast {self} to {target}")
 

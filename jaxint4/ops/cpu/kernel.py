@@ -4,12 +4,13 @@ import dataclasses
 import math
 from typing import Literal
 
+from jaxint4.ops.activations import RUN
 from jaxint4.ops.cpu.processor import Processor
 
 # Each is the name of the loop that computes it; the last two are in `dense`.
-Method = Literal["streamed", "across", "blocked", "dots", "sums"]
-# See `arithmetic`.
-Arithmetic = Literal["floats", "pairs", "digits"]
+Method = Literal["streamed", "across", "blocked", "rounded", "dots", "sums"]
+# See `arithmetic`; the last is that of `rounded`.
+Arithmetic = Literal["floats", "pairs", "digits", "bytes"]
 
 OCTET = 8  # inputs in a word of 4-bit codes, and the unit that all depths are padded to
 
@@ -46,6 +47,7 @@ class Kernel:
         rows: Of x, in a tile of sums that is held in registers.
         vectors: Of columns, in that tile.
         span: The most inputs that one pass over a tile covers.
+        largest_code: Of the grid that x is rounded to, if it is.
     """
 
     processor: Processor
@@ -58,6 +60,7 @@ class Kernel:
     rows: int
     vectors: int
     span: int
+    largest_code: int = 0
 
     @property
     def lanes(self) -> int:
@@ -71,23 +74,30 @@ class Kernel:
     @property
     def group(self) -> int | None:
         """The length of the groups that no span may cross."""
-        return self.packing.group if self.method == "streamed" else None
+        return self.packing.group if self.method in ("streamed", "rounded") else None
 
     @property
     def span_octets(self) -> int:
         """The most octets that a span touches; a group may start inside one."""
         latest_start = OCTET - math.gcd(self.group or OCTET, OCTET)
-        return -(-(latest_start + self.span) // OCTET)
+        octets = -(-(latest_start + self.span) // OCTET)
+        return min(octets, RUN // OCTET) if self.method == "rounded" else octets
+
+    @property
+    def spans_per_run(self) -> int:
+        """The most groups that a run of rounded activations meets."""
+        length = self.group or RUN
+        return -(-(length - math.gcd(length, RUN) + RUN) // length)
 
     @property
     def octet_bytes(self) -> int:
         """Of prepared activations."""
-        return OCTET * (2 if self.arithmetic == "pairs" else 4)
+        return OCTET * {"bytes": 1, "pairs": 2}.get(self.arithmetic, 4)
 
     @property
     def span_bytes(self) -> int:
-        """Of one row's prepared activations; digits end with their sums and their unit."""
-        return (self.span_octets + (self.arithmetic == "digits")) * self.octet_bytes
+        """Of one row's prepared activations; integers come with their sums and their unit."""
+        return (self.span_octets + (self.arithmetic in ("digits", "bytes"))) * self.octet_bytes
 
     @property
     def digits(self) -> int:
@@ -95,5 +105,7 @@ class Kernel:
         return 3 if self.x_type == "bfloat16" else 4
 
     def span_count(self, depth: int) -> int:
+        if self.method == "rounded":
+            return -(-depth // RUN) * self.spans_per_run
         whole, rest = divmod(depth, self.group or depth)
         return whole * -(-(self.group or depth) // self.span) + -(-rest // self.span)

@@ -10,6 +10,8 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import OCTET, Kernel
 
 WORD_ROW = 4 * PANEL  # bytes
+_BYTES_AHEAD = 12288
+_GROUPS_AHEAD = 16
 
 
 class Panel:
@@ -60,6 +62,16 @@ class Panel:
             (self._scale_address(group, group * 0) + line).prefetch()
         if self._packing.has_zeros:
             self._zero_address(group, group % GROUPS_PER_ROW * 16).prefetch()
+
+    def prefetch_later_group(self, group: Value) -> None:
+        self.prefetch_group(group + _GROUPS_AHEAD)
+
+    def prefetch_later_words(self, octet: Value, column: Value, columns: int) -> None:
+        """For a loop that goes down the panel, and then on to the next."""
+        ahead = self.word_address(octet, column) + _BYTES_AHEAD
+        for row in range(self.words_per_octet):
+            for line in range(0, 4 * columns, 64):
+                (ahead + (row * WORD_ROW + line)).prefetch()
 
     def level(self, words: list[Value], position: int, zeros: Value) -> Value:
         """The unscaled float32 value of one of an octet's inputs."""

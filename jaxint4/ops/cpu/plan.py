@@ -1,12 +1,14 @@
 """Picks the kernel for a product, and cuts the product into tasks."""
 
+import dataclasses
 import itertools
 
 from jax import Array
 
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.packing import PANEL
-from jaxint4.ops.cpu import blocked, dense, floats, threads
+from jaxint4.ops.activations import LARGEST_CODE, RUN
+from jaxint4.ops.cpu import blocked, dense, floats, rounded, threads
 from jaxint4.ops.cpu.job import Part, Sizes
 from jaxint4.ops.cpu.kernel import OCTET, Arithmetic, Kernel, Packing
 from jaxint4.ops.cpu.processor import Processor
@@ -16,6 +18,7 @@ _LONGEST_SPAN = 128  # the sums of its digits still fit 16 bits
 _BUFFER_STEPS = 256  # 64 KiB of decoded weights
 _WORK_PER_THREAD = 1 << 17  # multiply-adds that repay the hand-over
 _COPIES_PER_THREAD = 1 << 15
+_MAX_BLOCK_ROWS = {"blocked": blocked.MAX_BLOCK_ROWS, "rounded": rounded.MAX_BLOCK_ROWS}
 
 
 def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor) -> Kernel:
@@ -36,6 +39,12 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
             return kernel("dots", "floats", tile, 1 if tile <= 2 else 4, 128)
         if not product.transposed and rows <= (8 if is_wide else 4):
             return kernel("sums", "floats", rows, 4, 128)
+    elif product.activations:
+        most = 6 if processor.has_byte_dot else 4
+        tile = _even_share(_even_share(rows, rounded.MAX_BLOCK_ROWS), most)
+        vectors = 4 if is_wide or tile <= 2 else 2
+        integer = kernel("rounded", "bytes", tile, vectors, min(stored.group or RUN, RUN))
+        return dataclasses.replace(integer, largest_code=LARGEST_CODE[product.activations])
     elif product.transposed:
         if rows <= 4:
             return kernel("across", "floats", _even_share(rows, 2 if is_wide else 1), 1, 128)
@@ -76,10 +85,12 @@ def lay_out(
     strips = sum(counts)
 
     tasks, block_rows = strips, kernel.rows
-    if kernel.method == "blocked":
+    if kernel.method in _MAX_BLOCK_ROWS:
         # Smaller blocks decode more often, but keep all threads busy on a narrow weight.
         wanted = min(-(-4 * workers // strips), max(1, rows // 96)) if workers > 1 else 1
-        longest = min(blocked.MAX_BLOCK_ROWS, -(-rows // wanted))
+        longest = min(
+            _MAX_BLOCK_ROWS[kernel.method] // kernel.rows * kernel.rows, -(-rows // wanted)
+        )
         block_rows = _round_up(_even_share(rows, longest), kernel.rows)
         tasks *= -(-rows // block_rows)
     blocks = -(-rows // block_rows)

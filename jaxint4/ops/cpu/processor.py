@@ -34,7 +34,7 @@ class Processor:
 
     @property
     def has_byte_dot(self) -> bool:
-        return self.lanes == 16 and "avx512vnni" in self.features
+        return ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.features
 
     @property
     def has_bfloat16_dot(self) -> bool:

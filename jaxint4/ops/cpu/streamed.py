@@ -9,10 +9,8 @@ from jaxint4.ops.cpu.arithmetic import arithmetic_of
 from jaxint4.ops.cpu.ir import F32, I1, Value, Variable, add_up
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
-from jaxint4.ops.cpu.packed import WORD_ROW, Panel
+from jaxint4.ops.cpu.packed import Panel
 
-_PREFETCH_BYTES = 12288
-_GROUPS_AHEAD = 16
 _SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
 
 
@@ -26,7 +24,7 @@ def compute(task: Value, job: Job, kernel: Kernel) -> None:
         with fn.loop(job.spans) as index:
             span = activations.locate(index, job, kernel)
             x = activations.address(block, index, job, kernel)
-            panel.prefetch_group(span.group + _GROUPS_AHEAD)
+            panel.prefetch_later_group(span.group)
             for is_chosen, variant in _variants(x, kernel):
                 with fn.when(is_chosen), fn.loop(PANEL, kernel.vectors * kernel.lanes) as column:
                     _add_span(totals, x, panel, span, column, variant)
@@ -56,10 +54,7 @@ def _add_span(
     }
     with fn.loop(kernel.span_octets) as i:
         octet = span.first_octet + i
-        ahead = panel.word_address(octet, column) + _PREFETCH_BYTES
-        for row in range(panel.words_per_octet):
-            for line in range(0, 4 * kernel.lanes * len(columns), 64):
-                (ahead + (row * WORD_ROW + line)).prefetch()
+        panel.prefetch_later_words(octet, column, kernel.lanes * len(columns))
         words = [panel.words(octet, c) for c in columns]
         for step in range(math.steps):
             decoded = [math.decode(panel, w, step, z) for w, z in zip(words, zeros, strict=True)]
