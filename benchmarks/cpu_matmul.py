@@ -17,6 +17,7 @@ import os
 import pathlib
 import subprocess
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +27,8 @@ import numpy as np
 
 import jaxint4 as j4
 from benchmarks.peers.ggml import Q4Weights
-from jaxint4.ops.cpu import processor
-from jaxint4.ops.cpu.ir import I32, I64, PTR, VOID, Function, Module, Variable
+from jaxint4.ops.cpu import integers, processor
+from jaxint4.ops.cpu.ir import I32, I64, PTR, VOID, Function, Module, Variable, add_up
 
 WORKING_SET = 256 << 20
 STINT_SECONDS = 0.05
@@ -128,6 +129,22 @@ def reads() -> dict[Any, Turn]:
     return {("read", way): functools.partial(turn, *way) for way in ways}
 
 
+def byte_dots() -> Turn:
+    """Machine code that does nothing but byte dot products; seconds per multiply-add, all cores."""
+    module, host, passes = Module(), processor.host(), 100_000
+    fn, kind = Function(module, "dots", VOID, PTR), I32 * host.lanes
+    memory, buffer = fn.arguments[0], np.ones((13, 16), np.int32)
+    factor, *starts = ((memory + 64 * i).load(kind) for i in range(len(buffer)))
+    sums = list(map(Variable, starts))
+    with fn.loop(passes):
+        for cell in sums:
+            cell.set(integers.add_quads(cell.get(), factor, factor))
+    memory.store(add_up(cell.get() for cell in sums))
+    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(processor.compile_function(module, "dots", host))
+    work = passes * len(sums) * 4 * host.lanes * len(os.sched_getaffinity(0))
+    return lambda: timeit.timeit(lambda: loop(buffer.ctypes.data), number=1) / work
+
+
 def against_memory(weights: dict[str, Any], transpose: bool, turns: int) -> None:
     multiply, readers = functools.partial(j4.matmul, transpose=transpose), reads()
     for name, weight in weights.items():
@@ -182,11 +199,14 @@ def w4a8(options: argparse.Namespace) -> None:
     }
     copies = {name: Copies(j4.quantize(weight, fmt)) for name, fmt in formats.items()}
     peer = options.ggml and Q4Weights(options.ggml, np.asarray(weight), copies["sym 32"].count)
+    dots = byte_dots() if processor.host().has_byte_dot else None
     for count in options.rows:
         x = random((count, options.shape[0]))
         contenders = {name: products(multiply, x, copies[name]) for name in formats}
         if peer:
             contenders["ggml"] = peer.products(x, copies["sym 32"].per_turn(count))
+        if processor.host().has_byte_dot:
+            contenders["peak"] = lambda count=count: dots() * count * weight.size
         best = race(contenders, options.turns)
         cells = (
             f"{name} {t * 1e3:.3f} ms" + (f" ({best['ggml'] / t:.2f}x)" if peer else "")

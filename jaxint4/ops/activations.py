@@ -7,7 +7,6 @@ between integers.
 
 import dataclasses
 import functools
-from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +14,16 @@ import numpy as np
 from jax import Array
 
 from jaxint4.core.array import QuantizedArray
+from jaxint4.core.format import Activations, Format
 from jaxint4.core.packing import pad_axis
-
-Activations = Literal["int8", "int4"]
 
 RUN = 64  # the default group: longer runs would round more coarsely, and be no faster
 LARGEST_CODE = {"int8": 127, "int4": 7}
 LEAST_PEAK = 2.0**-119  # below it, a run's step would not be a normal float32
 
 
-def check_activations(activations: object) -> None:
-    if activations not in (None, *get_args(Activations)):
-        raise ValueError(f"activations must be None, 'int8' or 'int4', got {activations!r}.")
+def check_activations(activations: Activations | None) -> None:
+    Format(activations=activations)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

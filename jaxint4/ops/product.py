@@ -8,7 +8,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxint4.core.array import QuantizedArray
-from jaxint4.ops.activations import Activations, round_activations, with_byte_levels
+from jaxint4.core.format import Activations
+from jaxint4.ops.activations import round_activations, with_byte_levels
 
 Weight = Array | QuantizedArray
 

@@ -139,7 +139,11 @@ def _target(kernel: Kernel) -> str:
     (runs if kernel.method == "rounded" else activations).emit_prepare(module, kernel)
     record, task = Function(module, "compute", VOID, PTR, I64).arguments
     _LOOPS[kernel.method][0](task, Job(record), kernel)
-    identity = sorted(kernel.processor.features), dataclasses.astuple(kernel)[1:]
+    identity = (
+        kernel.processor.name,
+        sorted(kernel.processor.features),
+        dataclasses.astuple(kernel)[1:],
+    )
     name = f"jaxint4_{kernel.method}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     ffi.register(name, module, kernel.processor)
     return name

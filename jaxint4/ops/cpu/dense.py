@@ -33,7 +33,7 @@ def dots(task: Value, job: Job, kernel: Kernel) -> None:
 def _dot_products(
     xs: list[Value], channels: list[Value], depth: Value, kernel: Kernel
 ) -> dict[tuple[int, int], Value]:
-    fn, lanes = depth.fn, kernel.lanes
+    fn, lanes, keep = depth.fn, kernel.lanes, kernel.processor.keeps_streams
     kind = floats.STORAGE[str(kernel.weight)] * lanes
     chains = 4 // len(channels)  # a lone channel needs several sums to keep up with memory
     sums = {
@@ -51,12 +51,12 @@ def _dot_products(
     whole = depth - depth % (chains * lanes)
     with fn.loop(whole, chains * lanes) as k:
         for line in range(0, 4 * lanes * kind.size, 64):
-            (ahead + k * (len(channels) * kind.size) + line).prefetch()
+            (ahead + k * (len(channels) * kind.size) + line).prefetch(keep)
         for chain in range(chains):
             at = k + chain * lanes
             add(at, chain, [(channel + at * kind.size).load(kind) for channel in channels])
     with fn.loop(depth, lanes, whole) as k:
-        (ahead + k * (len(channels) * kind.size)).prefetch()
+        (ahead + k * (len(channels) * kind.size)).prefetch(keep)
         add(k, 0, [floats.load_some(c + k * kind.size, kind, depth - k) for c in channels])
     return {at: add_up(cell.get() for cell in cells).reduce("fadd") for at, cells in sums.items()}
 

@@ -132,9 +132,10 @@ class Value:
     def store(self, value: "Value") -> None:
         self.fn.emit(VOID, f"store {value}, {self}, align 1")
 
-    def prefetch(self) -> None:
-        """Never faults, so the address may lie past the array."""
-        self.fn.call("llvm.prefetch.p0", VOID, self, *(self.fn.const(I32, n) for n in (0, 3, 1)))
+    def prefetch(self, keep: bool = True) -> None:
+        """Never faults, so the address may lie past the array. `keep`: in the outer caches too."""
+        hints = (self.fn.const(I32, n) for n in (0, 3 * keep, 1))
+        self.fn.call("llvm.prefetch.p0", VOID, self, *hints)
 
 
 class Variable:

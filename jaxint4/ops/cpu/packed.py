@@ -10,7 +10,7 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import OCTET, Kernel
 
 WORD_ROW = 4 * PANEL  # bytes
-_BYTES_AHEAD = 12288
+_BYTES_AHEAD = 8192
 _GROUPS_AHEAD = 16
 
 
@@ -18,6 +18,7 @@ class Panel:
     def __init__(self, leaves: list[Value], index: Value, job: Job, kernel: Kernel) -> None:
         self._fn, self._lanes, self._packing = index.fn, kernel.lanes, kernel.packing
         packing, quads = kernel.packing, (job.groups + (GROUPS_PER_ROW - 1)) // GROUPS_PER_ROW
+        self._keep = kernel.processor.keeps_streams
         self.words_per_octet = packing.bits // 4
         self._scale_kind = floats.STORAGE.get(packing.scale_type, I8)
         self._zero_kind = I16 if packing.bits == 4 else I32
@@ -71,7 +72,7 @@ class Panel:
         ahead = self.word_address(octet, column) + _BYTES_AHEAD
         for row in range(self.words_per_octet):
             for line in range(0, 4 * columns, 64):
-                (ahead + (row * WORD_ROW + line)).prefetch()
+                (ahead + (row * WORD_ROW + line)).prefetch(self._keep)
 
     def level(self, words: list[Value], position: int, zeros: Value) -> Value:
         """The unscaled float32 value of one of an octet's inputs."""

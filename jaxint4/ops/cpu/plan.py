@@ -40,8 +40,7 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
         if not product.transposed and rows <= (8 if is_wide else 4):
             return kernel("sums", "floats", rows, 4, 128)
     elif product.activations:
-        most = 6 if processor.has_byte_dot else 4
-        tile = _even_share(_even_share(rows, rounded.MAX_BLOCK_ROWS), most)
+        tile = _even_share(_even_share(rows, rounded.MAX_BLOCK_ROWS), 4)
         vectors = 4 if is_wide or tile <= 2 else 2
         integer = kernel("rounded", "bytes", tile, vectors, min(stored.group or RUN, RUN))
         return dataclasses.replace(integer, largest_code=LARGEST_CODE[product.activations])

@@ -37,6 +37,11 @@ class Processor:
         return ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.features
 
     @property
+    def keeps_streams(self) -> bool:
+        """Zen reads a tenth faster past its outer caches; Intel's prefetchers need theirs."""
+        return not self.name.startswith("znver")
+
+    @property
     def has_bfloat16_dot(self) -> bool:
         return self.lanes == 16 and "avx512bf16" in self.features
 

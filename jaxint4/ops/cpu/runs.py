@@ -1,8 +1,9 @@
 """Rounds x as `ops.activations` defines, and stores it for `rounded`: [block, span, row].
 
 A span is the part of one run of x that lies in one group of the weight, so it has one scale on
-each side. Its record is the run's step, its codes' sum times minus `weight_offset`, and then the
-codes of the octets that it touches, with zeros for those of its neighbours.
+each side. Its record is the run's step, minus its codes' sum, and then the codes of the octets that
+it touches, with zeros for those of its neighbours. Where the same byte stands for zero throughout
+the weight, the sum is already multiplied by it.
 """
 
 from jaxint4.ops.activations import LEAST_PEAK, RUN
@@ -13,14 +14,7 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import OCTET, Kernel
 
 STEP, SUM, CODES = 0, 4, 8  # byte offsets in a record
-
-
-def weight_offset(kernel: Kernel) -> int | None:
-    """The unsigned byte that stands for a zero weight, or None if each group has its own."""
-    packing = kernel.packing
-    if not packing.has_zeros:
-        return 128 if packing.levels else 1 << (packing.bits - 1)
-    return 16 if packing.bits == 4 and kernel.processor.has_byte_dot else None
+TABLE_OFFSET = 128  # makes a table's bytes unsigned
 
 
 def locate(index: Value, job: Job, kernel: Kernel) -> Span:
@@ -40,6 +34,8 @@ def emit_prepare(module: Module, kernel: Kernel) -> None:
     kind, count = floats.STORAGE[kernel.x_type] * RUN, kernel.spans_per_run
     block, offset = row // job.block_rows, row % job.block_rows * kernel.span_bytes
     order = [i + k for i in range(0, RUN, OCTET) for k in integers.BYTE_ORDER[kernel.packing.bits]]
+    packing = kernel.packing
+    zero = 1 if packing.has_zeros else TABLE_OFFSET if packing.levels else 1 << (packing.bits - 1)
     window = fn.allocate(I8, 2 * RUN)
     with fn.loop(job.depth, RUN) as first:
         given = job.x + (row * job.depth + first) * kind.size
@@ -59,7 +55,7 @@ def emit_prepare(module: Module, kernel: Kernel) -> None:
                 window.store(own)
             record = activations.address(block, index, job, kernel) + offset
             (record + STEP).store(step)
-            (record + SUM).store(_sum(own, kernel) * -(weight_offset(kernel) or 1))
+            (record + SUM).store(_sum(own, kernel) * -zero)
             if count > 1:
                 skipped = (span.first_octet * OCTET - first).min(RUN)
                 own = (window + skipped).load(I8 * (kernel.span_octets * OCTET))
