@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxint4.core import trees
 from jaxint4.core.array import is_quantized
-from jaxint4.core.lora import LoraArray, base_of, is_lora
+from jaxint4.core.lora import LoraArray, base_of, is_lora, split_axes
 from jaxint4.core.meshes import with_factors_placed
 from jaxint4.core.paths import Patterns, as_patterns, list_names, matches, path_name, select
 
@@ -25,12 +25,14 @@ def add_lora(
     alpha: float | None = None,
     *,
     key: Array | None = None,
-    layers: Patterns = "kernel",
+    layers: Patterns | None = None,
     skip: Patterns = (),
     rank_stabilized: bool = False,
     dropout: float = 0.0,
     axes: trees.Axes | Mapping[str, trees.Axes] | None = None,
     compute_dtype: DTypeLike = jnp.bfloat16,
+    fn: Callable[..., Any] | None = None,
+    args: Any = (),
 ) -> Any:
     """Puts an adapter on a weight, or on every linear layer of a tree. It starts by adding zero.
 
@@ -41,12 +43,14 @@ def add_lora(
         rank: The inner size of the factors.
         alpha: The update is multiplied by alpha / rank. By default, twice the rank.
         key: Draws the first factor; by default, `jax.random.key(0)`.
-        layers: Globs for the weights to adapt, such as "q_proj" or "lm_head".
+        layers: Globs for the weights to adapt, such as "q_proj" or "lm_head". By default, those
+            named "kernel", or the linear layers that `fn` shows.
         skip: Globs for weights to leave out of those.
         rank_stabilized: Multiply by alpha / sqrt(rank) instead.
         dropout: The share of each adapter's inputs to drop in training.
         axes: As in `quantize`, for dense weights with three or more axes.
         compute_dtype: The type of the adapters' products.
+        fn: As in `quantize`, with `args`.
 
     Example:
         >>> add_lora({"kernel": jnp.ones((64, 8))}, rank=4, alpha=8)
@@ -63,18 +67,20 @@ def add_lora(
         raise ValueError(f"compute_dtype must be bfloat16 or float32, got {compute_dtype!r}.")
     scale = float(alpha / (math.sqrt(rank) if rank_stabilized else rank))
 
-    layers = as_patterns(layers, "layers")
-    if hasattr(tree, "untied") and _names_a_table(layers, as_patterns(skip, "skip")):
-        tree = tree.untied()  # an adapter belongs to the lookup or to the head, never to both
-    chosen = _choose(trees.named_leaves(tree), layers, skip)
-    given = trees.contracted_axes([x for x in chosen if not is_quantized(x.value)], axes)
+    if layers is not None:
+        layers = as_patterns(layers, "layers")
+        if hasattr(tree, "untied") and _names_a_table(layers, as_patterns(skip, "skip")):
+            tree = tree.untied()  # an adapter belongs to the lookup or to the head, never to both
+    traced = trees.traced_axes(tree, fn, args)
+    chosen = _choose(trees.named_leaves(tree), layers, skip, traced)
+    given = trees.contracted_axes([x for x in chosen if not is_quantized(x.value)], axes, traced)
     keys = jax.random.split(jax.random.key(0) if key is None else key, len(chosen))
     key_of = {leaf.names[0]: key for leaf, key in zip(chosen, keys, strict=True)}
 
     def adapt(name: str, base: Any) -> Any:
         if name not in key_of:
             return base
-        stack, inputs_first, rows, columns = _as_matrix(name, base, given.get(name))
+        stack, inputs_first, rows, columns = _as_matrix(name, base, *given.get(name, ()))
         shapes = (*stack, rows, rank), (*stack, rank, columns)
         a, b = _start(key_of[name], shapes, inputs_first)
         base = base if is_quantized(base) else jnp.asarray(base)
@@ -140,10 +146,19 @@ def _names_a_table(layers: tuple[str, ...], skip: tuple[str, ...]) -> bool:
     return any(among(name, layers) and not among(name, skip) for name in trees.TABLES)
 
 
-def _choose(leaves: list[trees.Leaf], layers: Patterns, skip: Patterns) -> list[trees.Leaf]:
-    matrices = [x for x in leaves if trees.is_float(base_of(x.value)) and x.value.ndim > 1]
+def _choose(
+    leaves: list[trees.Leaf], layers: Patterns | None, skip: Patterns, traced: Any
+) -> list[trees.Leaf]:
+    matrices = [x for x in leaves if trees.is_matrix(x.names[0], x.value)]
     names = [name for leaf in matrices for name in leaf.names]
-    wanted = {""} if names == [""] else select(names, layers, "layers") - select(names, skip)
+    if names == [""]:
+        wanted = {""}
+    elif layers is None and traced is not None:
+        wanted = trees.linear_names(matrices, traced) - select(names, skip)
+    else:
+        wanted = select(names, "kernel" if layers is None else layers, "layers") - select(
+            names, skip
+        )
     chosen = [leaf for leaf in matrices if wanted.intersection(leaf.names)]
     if not chosen:
         raise ValueError("There is nothing to adapt: no layer is both chosen and not skipped.")
@@ -156,19 +171,22 @@ def _choose(leaves: list[trees.Leaf], layers: Patterns, skip: Patterns) -> list[
     return chosen
 
 
-def _as_matrix(name: str, base: Any, axes: Any) -> tuple[tuple[int, ...], bool, int, int]:
+def _as_matrix(
+    name: str, base: Any, axes: Any = None, stack: int | None = None
+) -> tuple[tuple[int, ...], bool, int, int]:
     """Returns a weight's stack shape, whether its rows are its inputs, its rows and columns."""
     if is_quantized(base):
         stack, in_axes = len(base.stack_shape), base.in_axes
     else:
         in_axes = np.lib.array_utils.normalize_axis_tuple(-2 if axes is None else axes, base.ndim)
-        stack = min(*in_axes, base.ndim - 2)
+        if stack is None or max(in_axes) < base.ndim - 1:
+            stack = min(*in_axes, base.ndim - 2)
         in_axes = tuple(axis - stack for axis in in_axes)
-    shape, first = base.shape[stack:], 0 in in_axes
-    edge = len(in_axes) if first else len(shape) - len(in_axes)
-    if sorted(in_axes) != list(range(edge) if first else range(edge, len(shape))):
+    _, rows, columns = split_axes(base.ndim, stack, in_axes)
+    if not is_quantized(base) and rows[-1] > min(columns, default=0):
         raise ValueError(f"{name} cannot be adapted: its input axes {in_axes} are not together.")
-    return base.shape[:stack], first, math.prod(shape[:edge]), math.prod(shape[edge:])
+    sizes = [math.prod(base.shape[axis] for axis in side) for side in (rows, columns)]
+    return base.shape[:stack], stack + in_axes[0] in rows, sizes[0], sizes[1]
 
 
 def _start(key: Array, shapes: Any, inputs_first: bool) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxint4.core.array import QuantizedArray, is_quantized
 from jaxint4.core.slow import warn_once
+from jaxint4.core.stand_in import stand_in, tracing
 
 _STATIC = {"static": True}
 BFLOAT16 = np.dtype(jnp.bfloat16)
@@ -24,7 +25,7 @@ class LoraArray:
     """The weight `base + scale * (a @ b)`, of which only `a` and `b` train. It is a pytree.
 
     The factors follow the weight's own axes, so in a table [vocab, hidden], `a` is [vocab, rank].
-    A weight with more axes is the matrix `a @ b`, reshaped. In an NNX model, each field holds a
+    `matrix_axes` says how a weight with more axes is a matrix. In an NNX model, each field holds a
     variable, and the factors are `nnx.LoRAParam`.
 
     Attributes:
@@ -82,7 +83,10 @@ class LoraArray:
         a, b = (
             factor.astype(self.compute_dtype).astype(jnp.float32) for factor in (lora.a, lora.b)
         )
-        return (self.scale * jnp.matmul(a, b, precision="highest")).reshape(self.shape)
+        update = self.scale * jnp.matmul(a, b, precision="highest")
+        order = [axis for axes in matrix_axes(lora) for axis in axes]
+        update = update.reshape([self.shape[axis] for axis in order])
+        return update.transpose(np.argsort(order).tolist())
 
     @functools.partial(jax.jit, static_argnames="dtype")
     def dequantize(self, dtype: DTypeLike | None = None) -> Array:
@@ -113,11 +117,13 @@ class LoraArray:
 
     def __jax_array__(self) -> Array:
         """Lets code written for float weights run, on a dense copy and with a warning."""
+        if tracing.value:
+            return stand_in(self.get_value())
         if self.key is not None:
-            raise TypeError("An adapter's dropout needs jaxint4.matmul or Int4Dense.")
+            raise TypeError("An adapter's dropout needs jaxint4.fuse, matmul or Int4Dense.")
         warn_once(
             "code that expects a float array was given a LoraArray, so each call makes it dense. "
-            "Use jaxint4.matmul or Int4Dense."
+            "Use jaxint4.fuse, matmul or Int4Dense."
         )
         return self.dequantize(jnp.promote_types(self.dtype, jnp.float32))
 
@@ -147,3 +153,24 @@ def is_lora(value: object) -> TypeGuard[LoraArray]:
 def base_of(weight: Any) -> Any:
     """Returns an adapted weight's base, and anything else as it is."""
     return weight.base if is_lora(weight) else weight
+
+
+def matrix_axes(weight: Any) -> tuple[tuple[int, ...], ...]:
+    """The axes of a quantized or adapted weight that are its stack, its rows and its columns.
+
+    The rows are the inputs, unless those are the weight's last axes, as in a table.
+    """
+    base, axes = base_of(weight), tuple(range(weight.ndim))
+    if is_quantized(base):
+        return split_axes(weight.ndim, len(base.stack_shape), base.in_axes)
+    stack, shape = weight.a.ndim - 2, weight.shape
+    edge = next(e for e in axes[stack + 1 :] if math.prod(shape[stack:e]) == weight.a.shape[-2])
+    return axes[:stack], axes[stack:edge], axes[edge:]
+
+
+def split_axes(ndim: int, stack: int, in_axes: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """As `matrix_axes`, given the stack's rank and the contracted axes of one weight in it."""
+    inputs = tuple(sorted(stack + axis for axis in in_axes))
+    outputs = tuple(axis for axis in range(stack, ndim) if axis not in inputs)
+    is_table = outputs and outputs[-1] < inputs[0]
+    return tuple(range(stack)), *((outputs, inputs) if is_table else (inputs, outputs))

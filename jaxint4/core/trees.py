@@ -1,6 +1,7 @@
 """Quantizing and dequantizing arrays, pytrees and Flax models."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxint4.core.array import is_quantized
+from jaxint4.core.calls import Packed, as_arguments, pack
+from jaxint4.core.contractions import Usage, trace_usage
 from jaxint4.core.format import INT4, Format
-from jaxint4.core.lora import is_lora
+from jaxint4.core.lora import base_of, is_lora
 from jaxint4.core.nearest import quantize_array
 from jaxint4.core.paths import Patterns, as_patterns, list_names, path_name, select
 
@@ -20,6 +23,7 @@ Axes = int | Sequence[int]
 
 # Leaves that are [vocabulary, features], in Flax and in our own models.
 TABLES = ("embedding", "embed_tokens", "lm_head")
+_STATE_COLLECTIONS = ("cache/", "batch_stats/")  # linen's
 
 
 def quantize(
@@ -29,6 +33,8 @@ def quantize(
     skip: Patterns = (),
     include: Patterns = (),
     axes: Axes | Mapping[str, Axes] | None = None,
+    fn: Callable[..., Any] | None = None,
+    args: Any = (),
 ) -> Any:
     """Rounds an array, or the `kernel` leaves of a tree or NNX model, to the nearest codes.
 
@@ -42,32 +48,82 @@ def quantize(
             by a glob that ends in its own name.
         axes: The axes that a product contracts, or a mapping from globs to those; the first match
             wins. By default the second-last, and an embedding's last. In a tree, weights with
-            three or more axes need it: -2 for a stack, 0 for [in, heads, dim].
+            three or more axes need it or `fn`: -2 for a stack, 0 for [in, heads, dim].
+        fn: Traced as `fn(tree, *args)`, to find the linear layers' weights, whatever their names,
+            and their axes. Nothing is computed, so shapes can stand for the arrays in `args`.
 
     Example:
         >>> layer = {"kernel": jnp.ones((64, 8)), "bias": jnp.zeros(8)}
         >>> quantize({"up": layer, "head": layer}, skip="head")["up"]["kernel"]
         QuantizedArray(float32[64, 8], int4 asymmetric, group 64)
     """
+    convert = functools.partial(quantize_array, fmt=fmt)
+    return map_chosen(convert, tree, skip=skip, include=include, axes=axes, fn=fn, args=args)
+
+
+def map_chosen(
+    convert: Callable[..., Any],
+    tree: Any,
+    *,
+    skip: Patterns = (),
+    include: Patterns = (),
+    axes: Axes | Mapping[str, Axes] | None = None,
+    fn: Callable[..., Any] | None = None,
+    args: Any = (),
+) -> Any:
+    """Puts `convert(weight, axes=, stack_ndim=, name=)` for each weight that `quantize` takes."""
     leaves = named_leaves(tree)
     if any(is_lora(leaf.value) for leaf in leaves):
         raise ValueError("The tree has adapters. Quantize before add_lora, or use merge_lora.")
+    traced = traced_axes(tree, fn, args)
     if [leaf.names for leaf in leaves] == [[""]] and hasattr(leaves[0].value, "dtype"):
         if is_quantized(leaves[0].value):
             raise TypeError("The weight is quantized already. Dequantize it to change its format.")
         if skip or include or isinstance(axes, Mapping):
             raise ValueError("Globs select the leaves of a tree, but this is a single array.")
-        return quantize_array(leaves[0].value, fmt, axes=axes)
+        found = traced[""][:2] if traced and axes is None else (axes, None)
+        return convert(leaves[0].value, axes=found[0], stack_ndim=found[1], name="The weight")
 
-    chosen = _choose(leaves, skip, include)
-    in_axes = contracted_axes(chosen, axes)
+    chosen = contracted_axes(_choose(leaves, skip, include, traced), axes, traced)
 
-    def convert(name: str, value: Any) -> Any:
-        if name not in in_axes:
+    def visit(name: str, value: Any) -> Any:
+        if name not in chosen:
             return value
-        return quantize_array(value, fmt, axes=in_axes[name], name=name)
+        return convert(value, axes=chosen[name][0], stack_ndim=chosen[name][1], name=name)
 
-    return map_weights(convert, tree)
+    return map_weights(visit, tree)
+
+
+def traced_axes(tree: Any, fn: Callable[..., Any] | None, args: Any) -> dict[str, Usage] | None:
+    """By first name, how `fn(tree, *args)` uses each weight that it multiplies or indexes."""
+    if fn is None:
+        if as_arguments(args):
+            raise ValueError("args are the arguments of fn, so they need fn= too.")
+        return None
+    weights = {
+        leaf.names[0]: leaf.value
+        for leaf in named_leaves(tree)
+        if is_matrix(leaf.names[0], leaf.value)
+    }
+
+    def run(posing: list[Any], packed: Packed) -> None:
+        (own, rest), by_name = packed.unpack(), dict(zip(weights, posing, strict=True))
+        fn(map_weights(lambda name, value: by_name.get(name, value), own), *rest)
+
+    found = trace_usage(run, list(weights.values()), pack((tree, as_arguments(args))))
+    return {name: usage for name, usage in zip(weights, found, strict=True) if usage}
+
+
+def linear_names(leaves: list["Leaf"], traced: Mapping[str, Usage]) -> set[str]:
+    """The weights of the traced linear layers: not tables, nor state such as a cache."""
+    return {
+        name
+        for leaf in leaves
+        for name in leaf.names
+        if (usage := traced.get(leaf.names[0]))
+        and usage.is_linear
+        and not (leaf.is_state or _last(name) in TABLES)
+    }
 
 
 def dequantize(tree: Any, dtype: DTypeLike | None = None) -> Any:
@@ -90,6 +146,7 @@ class Leaf:
 
     names: list[str]
     value: Any
+    is_state: bool = False
 
 
 def named_leaves(tree: Any) -> list[Leaf]:
@@ -98,7 +155,9 @@ def named_leaves(tree: Any) -> list[Leaf]:
     for position, (path, node) in enumerate(jax.tree.leaves_with_path(tree, _is_weight)):
         boxes = _boxes_of(node)
         key, value = (("box", id(node)), boxes.unbox(node)) if boxes else (position, node)
-        leaves.setdefault(key, Leaf([], value)).names.append(path_name(path))
+        name = path_name(path)
+        is_state = name.startswith(_STATE_COLLECTIONS) or bool(boxes and boxes.is_state(node))
+        leaves.setdefault(key, Leaf([], value, is_state)).names.append(name)
     return list(leaves.values())
 
 
@@ -116,11 +175,15 @@ def map_weights(fn: Callable[[str, Any], Any], tree: Any) -> Any:
     return jax.tree.map_with_path(visit, tree, is_leaf=_is_weight)
 
 
-def _choose(leaves: list[Leaf], skip: Patterns, include: Patterns) -> list[Leaf]:
+def _choose(
+    leaves: list[Leaf], skip: Patterns, include: Patterns, traced: Mapping[str, Usage] | None
+) -> list[Leaf]:
     arrays = {name: leaf.value for leaf in leaves for name in leaf.names if is_float(leaf.value)}
     wanted = {name for name in arrays if _last(name) == "kernel"}
+    if traced is not None:
+        wanted = linear_names(leaves, traced)
     for pattern in as_patterns(include, "include"):
-        matrices = [n for n, a in arrays.items() if a.ndim > 1 or _last(n) == _last(pattern)]
+        matrices = [n for n, a in arrays.items() if is_matrix(n, a) or _last(n) == _last(pattern)]
         wanted |= select(matrices, pattern, "include")
     # Matrices first, since a long list of names is cut short.
     skipped = select(sorted(arrays, key=lambda name: arrays[name].ndim < 2), skip)
@@ -135,15 +198,17 @@ def _choose(leaves: list[Leaf], skip: Patterns, include: Patterns) -> list[Leaf]
         raise ValueError("The weights are quantized already. Dequantize them to change the format.")
     if wanted:
         raise ValueError(f"There is nothing to quantize: skip={skip!r} matches every weight.")
+    cause = "is named 'kernel'" if traced is None else "is a matrix that fn multiplies by"
     raise ValueError(
-        "There is nothing to quantize: no float array in the tree is named 'kernel'. "
+        f"There is nothing to quantize: no float array in the tree {cause}. "
         f"Choose weights with include=, from: {list_names(arrays)}."
     )
 
 
 def contracted_axes(
-    chosen: list[Leaf], axes: Axes | Mapping[str, Axes] | None
-) -> dict[str, Axes | None]:
+    chosen: list[Leaf], axes: Axes | Mapping[str, Axes] | None, traced: Mapping[str, Usage] | None
+) -> dict[str, tuple[Axes | None, int | None]]:
+    """By first name, each weight's contracted axes and its stack's rank. None is the default."""
     if not chosen:
         return {}
     names = [name for leaf in chosen for name in leaf.names]
@@ -151,22 +216,30 @@ def contracted_axes(
     for pattern, value in (axes if isinstance(axes, Mapping) else {"*": axes}).items():
         given = dict.fromkeys(select(names, pattern, "axes"), value) | given
 
-    def of(leaf: Leaf) -> Axes | None:
+    def of(leaf: Leaf) -> tuple[Axes | None, int | None]:
         name, shape = leaf.names[0], leaf.value.shape
         if explicit := [given[n] for n in leaf.names if given.get(n) is not None]:
-            return explicit[0]
+            return explicit[0], None
+        if traced and name in traced:
+            return traced[name].contracted, traced[name].stack_ndim
         if len(shape) > 2:
             raise ValueError(
-                f"{name} has shape {shape}, so it may be a stack or an attention projection. Say "
+                f"{name} has shape {shape}, so it may be a stack or an attention projection. Pass "
+                "fn= and args= that use it, or say "
                 f"which axes are its inputs, as in axes={{{name!r}: -2}} for a stack, or skip it."
             )
-        return -1 if _last(name) in TABLES else None
+        return -1 if _last(name) in TABLES else None, None
 
     return {leaf.names[0]: of(leaf) for leaf in chosen}
 
 
 def _last(name: str) -> str:
     return name.rpartition("/")[2]
+
+
+def is_matrix(name: str, value: Any) -> bool:
+    """A bias or a norm's scale is a vector, even where heads or a stack give it more axes."""
+    return is_float(base_of(value)) and value.ndim > 1 and _last(name) not in ("bias", "scale")
 
 
 def is_float(value: Any) -> bool:

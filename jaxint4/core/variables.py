@@ -26,6 +26,11 @@ def is_box(value: object) -> bool:
     return isinstance(value, boxes) and not isinstance(value, QuantizedArray)
 
 
+def is_state(box: Any) -> bool:
+    """Whether a variable holds what a model changes as it runs."""
+    return isinstance(box, nnx.Cache | nnx.BatchStat | nnx.Intermediate)
+
+
 def unbox(box: Any) -> Any:
     """Returns what a box holds, without the hooks that run when a layer reads it."""
     return box.get_raw_value() if isinstance(box, nnx.Variable | LoraArray) else box.value

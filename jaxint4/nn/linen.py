@@ -12,6 +12,7 @@ from jaxint4.core.array import QuantizedArray, is_quantized
 from jaxint4.core.format import INT4, Format
 from jaxint4.core.lora import base_of
 from jaxint4.core.nearest import quantize_array
+from jaxint4.core.stand_in import tracing
 from jaxint4.core.variables import is_box, unbox
 from jaxint4.nn.affine import affine, refuse_dot_general
 
@@ -48,7 +49,7 @@ class Dense(nn.Dense):
         found: list[Any] = [self.get_variable(place, "kernel") for place in (FROZEN, "params")]
         if not (kernels := [_unboxed(kernel) for kernel in found if kernel is not None]):
             return self._new_kernel(shape, name)
-        if not all(map(is_quantized, map(base_of, kernels))):
+        if not (tracing.value or all(map(is_quantized, map(base_of, kernels)))):
             raise TypeError(
                 f"Int4Dense found a float array at {name}. Convert trained variables with "
                 "jaxint4.linen.freeze(jaxint4.quantize(variables, format))."

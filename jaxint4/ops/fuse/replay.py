@@ -1,0 +1,116 @@
+"""Running a jaxpr in which some values are views of weights."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxint4.core.contractions import UNCHANGING
+from jaxint4.core.stand_in import stand_in_p
+from jaxint4.ops.fuse.kernels import Kernels
+from jaxint4.ops.fuse.products import PRODUCTS, decode
+from jaxint4.ops.fuse.views import MOVES, STACK, UnfusedError, View
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """An interpreter. What touches no weight is bound again just as it was traced.
+
+    Attributes:
+        nested: By name, the rules for primitives that hold jaxprs.
+        weights: For each view of a weight just as it was given, that weight.
+    """
+
+    kernels: Kernels
+    nested: Mapping[str, Callable[..., list[Any]]]
+    weights: dict[View, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
+
+        def read(variables: Sequence[Any]) -> list[Any]:
+            return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+
+        for eqn in jaxpr.eqns:
+            with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or "fuse"):
+                values.update(zip(eqn.outvars, self._step(eqn, read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def dense(self, value: Any, variable: Any, why: str) -> Array:
+        return decode(self.kernels, value, variable.aval, why) if isinstance(value, View) else value
+
+    def to_arrays(self, jaxpr: Any, outputs: Sequence[Any], why: str) -> list[Array]:
+        return [self.dense(*pair, why) for pair in zip(outputs, jaxpr.outvars, strict=True)]
+
+    def bind(self, eqn: Any, inputs: Sequence[Array]) -> list[Array]:
+        outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+        return outputs if eqn.primitive.multiple_results else [outputs]
+
+    def _step(self, eqn: Any, inputs: list[Any]) -> list[Any]:
+        if eqn.primitive is stand_in_p:
+            weight = eqn.params["tree"].unflatten(inputs)
+            view = self.kernels.view(eqn.params["name"], weight)
+            self.weights[view] = weight
+            return [view]
+        if not (any(isinstance(value, View) for value in inputs) or _reads_weights(eqn)):
+            return self.bind(eqn, inputs)
+        try:
+            return self._fused(eqn, inputs)
+        except UnfusedError as reason:
+            why = str(reason)
+        return self.bind(
+            eqn, [self.dense(*pair, why) for pair in zip(inputs, eqn.invars, strict=True)]
+        )
+
+    def _fused(self, eqn: Any, inputs: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in self.nested:
+            return self.nested[name](self, eqn, inputs)
+        if any(getattr(v.aval, "size", 1) == 0 for v in (*eqn.invars, *eqn.outvars)):
+            if name in PRODUCTS or name in MOVES:
+                return [jnp.zeros(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
+        elif name in UNCHANGING:
+            return [_unchanged(eqn, inputs[0])]
+        elif name in MOVES:
+            return [
+                self._settled(*pair)
+                for pair in zip(MOVES[name](eqn, *inputs), eqn.outvars, strict=True)
+            ]
+        elif name in PRODUCTS and (name == "dot_general" or isinstance(inputs[1], View)):
+            if isinstance(inputs[1], View):
+                inputs[0] = self.dense(
+                    inputs[0], eqn.invars[0], "it is multiplied by another weight"
+                )
+            result = PRODUCTS[name](self.kernels, eqn, *inputs)
+            sharding = eqn.params.get("out_sharding")
+            return [result if sharding is None else jax.sharding.reshard(result, sharding)]
+        raise UnfusedError(f"it is an operand of {name}")
+
+    def _settled(self, view: View, variable: Any) -> Any:
+        """Rows that are chosen at run time are decoded at once: they are a lookup."""
+        chosen = any(
+            isinstance(i, jax.Array) for role, i in enumerate(view.indices) if role != STACK
+        )
+        return (
+            self.dense(view, variable, "several of its tables are indexed at once")
+            if chosen
+            else view
+        )
+
+
+def _unchanged(eqn: Any, view: View) -> View:
+    dtype = eqn.outvars[0].aval.dtype
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise UnfusedError(f"it is cast to {dtype}")
+    if eqn.primitive.name == "stop_gradient":
+        return dataclasses.replace(view, matrices=lax.stop_gradient(view.matrices))
+    return dataclasses.replace(view) if eqn.primitive.name == "convert_element_type" else view
+
+
+def _reads_weights(eqn: Any) -> bool:
+    inner = (one for jaxpr in jaxprs_in_params(eqn.params) for one in jaxpr.eqns)
+    return any(one.primitive is stand_in_p or _reads_weights(one) for one in inner)
