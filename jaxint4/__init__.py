@@ -36,6 +36,8 @@ _LAZY = {
     "read_examples": "jaxint4.finetune.examples:read_examples",
     "next_token_loss": "jaxint4.finetune.loss:next_token_loss",
     "summary": "jaxint4.reports.summary:summary",
+    "fuse": "jaxint4.ops.fuse:fuse",
+    "weight_uses": "jaxint4.ops.fuse:weight_uses",
 }
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from jaxint4.models.tokenizer import Tokenizer
     from jaxint4.nn import linen
     from jaxint4.nn.nnx import Int4Dense
+    from jaxint4.ops.fuse import fuse, weight_uses
     from jaxint4.reports.evaluation import evaluate
     from jaxint4.reports.summary import summary
 else:
@@ -87,6 +90,7 @@ __all__ = [
     "dequantize",
     "evaluate",
     "explain",
+    "fuse",
     "generate",
     "linen",
     "load",
@@ -103,6 +107,7 @@ __all__ = [
     "shard",
     "stream",
     "summary",
+    "weight_uses",
     "with_activations",
     "with_dropout",
 ]
