@@ -7,11 +7,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxint4.core.sharding import by_sequence
-from jaxint4.models.attention import LayerCache
+from jaxint4.core.sharding import by_sequence, placed_mesh
+from jaxint4.models.cache import LayerCache
 from jaxint4.models.config import BlockConfig, Norm
-from jaxint4.models.sharded import attend, attend_cached
+from jaxint4.models.sharded import attend, attend_cached, empty_cache
 from jaxint4.ops.matmul import matmuls
 from jaxint4.ops.product import Weight
 
@@ -83,8 +84,16 @@ class Block:
     def step(self, x: Array, positions: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
         """Runs tokens that follow those in the cache, which is donated."""
         q, k, v = self._heads(self.attention_input(x))
+        if cache.is_quantized and self.config.qk_norm:
+            balance = self._key_balance().astype(q.dtype)
+            q, k = q * balance, k / balance
         mixed, cache = attend_cached(q, k, v, positions, cache, self.config.attention)
         return self._finish(x, mixed), cache
+
+    def empty_cache(self, batch: int, slots: int, dtype: DTypeLike) -> LayerCache:
+        bias = self.k_proj.bias if self.config.has_plain_key_bias else None
+        mesh = placed_mesh(self.input_layernorm)
+        return empty_cache(self.config.attention, batch, slots, dtype, bias, mesh)
 
     def attention_input(self, x: Array) -> Array:
         return rms_norm(x, self.input_layernorm, self.config.norm)
@@ -116,6 +125,19 @@ class Block:
         )
         norm = self.config.norm
         return rms_norm(q, self.q_norm, norm), rms_norm(k, self.k_norm, norm), v
+
+    def _key_balance(self) -> Array:
+        """Powers of two that move half of each outlier in the keys' norm over to the queries.
+
+        The two channels that turn together get one factor, so scores stay as they were.
+        """
+        gains = (
+            jnp.asarray(w, jnp.float32) + self.config.norm.offset
+            for w in (self.q_norm, self.k_norm)
+        )
+        q, k = (jnp.log2(jnp.hypot(*jnp.split(gain, 2)) + 1e-6) for gain in gains)
+        exponents = jnp.clip(jnp.round((k - q - (k - q).mean()) / 2), -5, 5).astype(jnp.int32)
+        return jnp.tile(jnp.ldexp(jnp.float32(1), exponents), 2)
 
     def _finish(self, x: Array, mixed: Array) -> Array:
         x = by_sequence(self.add_attention(x, mixed))

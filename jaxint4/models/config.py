@@ -50,6 +50,11 @@ class BlockConfig:
     qk_norm: bool = False
     output_norms: bool = False
 
+    @property
+    def has_plain_key_bias(self) -> bool:
+        """Whether a bias is added to the keys with no norm after it."""
+        return "k_proj" in self.biases and not self.qk_norm
+
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """Returns [in, out] for each linear layer."""
         queries = self.attention.heads * self.attention.head_dim

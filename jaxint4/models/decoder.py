@@ -18,11 +18,10 @@ from jaxint4.core.lora import LoraArray
 from jaxint4.core.nearest import quantize_array
 from jaxint4.core.packing import default_platform
 from jaxint4.core.sharding import by_sequence, placed_mesh
-from jaxint4.models.attention import LayerCache
 from jaxint4.models.block import Block, Linear, rms_norm
+from jaxint4.models.cache import LayerCache, cache_type
 from jaxint4.models.config import Config
 from jaxint4.models.files import Files
-from jaxint4.models.sharded import empty_cache
 from jaxint4.ops.matmul import matmul
 from jaxint4.ops.product import Weight
 
@@ -42,7 +41,7 @@ class Model:
     Attributes:
         embed_tokens: [vocab, hidden].
         lm_head: [vocab, hidden], or None when tied to the embedding.
-        dtype: The type of activations and of the cache. Weights keep their own.
+        dtype: The type of activations, and by default of the cache. Weights keep their own.
         files: The configuration and tokenizer that the model came with.
     """
 
@@ -58,10 +57,15 @@ class Model:
         return f"Model({self.config}, layers={len(self.layers)}, dtype={self.dtype})"
 
     def __call__(
-        self, tokens: Any, positions: Array | None = None, segments: Array | None = None
+        self,
+        tokens: Any,
+        positions: Array | None = None,
+        segments: Array | None = None,
+        *,
+        cache: DTypeLike | None = None,
     ) -> Array:
         """Returns float32 logits [batch, time, vocab]. See `hidden` for the arguments."""
-        return self.logits(self.hidden(tokens, positions, segments))
+        return self.logits(self.hidden(tokens, positions, segments, cache=cache))
 
     @property
     def head(self) -> Weight:
@@ -79,6 +83,7 @@ class Model:
         segments: Array | None = None,
         *,
         remat: bool = False,
+        cache: DTypeLike | None = None,
     ) -> Array:
         """Returns the normalized states [batch, time, hidden] that the head reads.
 
@@ -87,15 +92,22 @@ class Model:
             positions: int[batch, time]; by default 0, 1, 2 and so on.
             segments: int[batch, time]. A token sees only earlier ones with its own number.
             remat: Keep only each block's input for the backward pass.
+            cache: Read keys and values through a cache of this type, as generation would.
         """
         tokens = self.check_tokens(tokens)
+        if cache is not None and not (positions is None and segments is None):
+            raise ValueError("A cache holds one sequence a row: give no positions or segments.")
         if positions is None:
             self.check_length(tokens.shape[1], "The input")
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         run = jax.checkpoint(Block.__call__) if remat else Block.__call__
         x = self.embed(tokens)
         for block in self.layers:
-            x = run(block, x, positions, segments)
+            if cache is None:
+                x = run(block, x, positions, segments)
+            else:
+                empty = block.empty_cache(len(tokens), tokens.shape[1], cache_type(cache))
+                x, _ = block.step(x, positions, empty)
         return self.final_norm(x)
 
     def step(self, tokens: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
@@ -106,9 +118,10 @@ class Model:
             written.append(layer)
         return self.final_norm(x), tuple(written)
 
-    def empty_cache(self, batch: int, slots: int) -> Cache:
-        layers = (block.attention for block in self.config.blocks)
-        return tuple(empty_cache(layer, batch, slots, self.dtype, self.mesh) for layer in layers)
+    def empty_cache(self, batch: int, slots: int, cache: DTypeLike | None = None) -> Cache:
+        """`cache` is "int8" or a float type; by default, that of the activations."""
+        dtype = self.dtype if cache is None else cache_type(cache)
+        return tuple(block.empty_cache(batch, slots, dtype) for block in self.layers)
 
     def embed(self, tokens: Array) -> Array:
         return _look_up(self.embed_tokens, tokens, self.config.embedding_scale, self.dtype)

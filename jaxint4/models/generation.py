@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 
+from jaxint4.models.cache import CacheType, cache_type
 from jaxint4.models.decoder import Model
-from jaxint4.models.decoding import Memory, decode
+from jaxint4.models.decoding import decode
+from jaxint4.models.prefill import Memory
 from jaxint4.models.sampling import Sampler, check_count
 from jaxint4.models.tokenizer import Messages, Tokenizer
 
@@ -35,11 +37,13 @@ def generate(
         chat: Whether text goes through the chat template; by default, if there is one.
         batch_size: How many prompts run together.
         seed: Equal seeds give equal samples.
-        **options: `top_k`, `top_p` and `stop_tokens`, as in `generate_tokens`.
+        **options: `top_k`, `top_p`, `stop_tokens`, `cache` and `memory`, as in `generate_tokens`.
     """
     check_count(batch_size, "batch_size", least=1)
     prompts = [prompts] if isinstance(prompts, str) else prompts
     encoded = [encode_prompt(model, tokenizer, prompt, chat) for prompt in prompts]
+    if len(encoded) > batch_size:  # a start that the prompts share is read once for all batches
+        options["memory"] = options.get("memory") or Memory()
     answers: list[list[int]] = [[] for _ in encoded]
     by_length = sorted(range(len(encoded)), key=lambda index: len(encoded[index]))
     for start in range(0, len(encoded), batch_size):
@@ -104,6 +108,7 @@ def generate_tokens(
     stop_tokens: Sequence[int] | None = None,
     seed: int = 0,
     batch: int = 0,
+    cache: CacheType | None = None,
     memory: Memory | None = None,
 ) -> Iterator[tuple[int, int]]:
     """Yields `(row, token)` until every row has met a stop token, which is left out, or a limit.
@@ -113,10 +118,12 @@ def generate_tokens(
         top_p: Then from only the fewest whose probabilities reach this sum.
         stop_tokens: The ids that end an answer; by default, the model's and the tokenizer's.
         batch: A number that gives each batch under one seed its own samples.
+        cache: The type of the cache: "int8", or a float type. By default, the activations'.
         memory: Keeps the cache from one turn of a conversation to the next.
     """
     check_count(max_new_tokens, "max_new_tokens", least=0)
     sampler = Sampler(temperature, top_k, top_p)
+    dtype = None if cache is None else cache_type(cache)
     key = jax.random.fold_in(jax.random.key(seed), batch) if temperature else None
     stops = default_stop_tokens(model, tokenizer) if stop_tokens is None else set(stop_tokens)
     for token in stops:
@@ -126,14 +133,17 @@ def generate_tokens(
 
     def run() -> Iterator[tuple[int, int]]:
         running = list(range(len(prompts)))
-        steps = decode(model, prompts, max(limits), sampler, key, memory)
+        steps = decode(
+            model, prompts, max(limits), sampler, key, memory, cache=dtype, wanted=running
+        )
         for count, tokens in enumerate(steps, 1):
-            running = [row for row in running if tokens[row] not in stops]
+            running[:] = [row for row in running if tokens[row] not in stops]
             yield from ((row, int(tokens[row])) for row in running)
             if count < max_new_tokens and any(limits[row] == count for row in running):
                 message = f"An answer was cut at the context of {model.config.context} tokens."
                 warnings.warn(message, stacklevel=2)
-            if not (running := [row for row in running if count < limits[row]]):
+            running[:] = [row for row in running if count < limits[row]]
+            if not running:
                 return
 
     return run() if max_new_tokens else iter(())

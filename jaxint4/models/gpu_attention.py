@@ -10,13 +10,16 @@ import numpy as np
 from jax import Array
 
 from jaxint4.core.slow import warn_once
+from jaxint4.models.cache import LayerCache
 from jaxint4.models.config import Attention
 from jaxint4.ops import proof
 from jaxint4.ops.gpu import device
 from pallas_kernels.gpu import attention
 
 
-def is_available(q: Array, cache: Any, config: Attention, portable: Callable[..., Any]) -> bool:
+def is_available(
+    q: Array, cache: LayerCache, config: Attention, portable: Callable[..., Any]
+) -> bool:
     """Whether the kernel serves this step. `portable` is what it must agree with."""
     batch, time = q.shape[:2]
     if (
@@ -27,6 +30,9 @@ def is_available(q: Array, cache: Any, config: Attention, portable: Callable[...
         or config.heads > attention.ROWS * config.kv_heads
     ):
         return False
+    if cache.keys.dtype != q.dtype:
+        warn_once(f"the GPU's attention kernel reads a {q.dtype} cache, not {cache.keys.dtype}")
+        return False
 
     def trial() -> tuple[Any, Any]:
         token = (batch, 1, config.kv_heads, config.head_dim)
@@ -36,9 +42,9 @@ def is_available(q: Array, cache: Any, config: Attention, portable: Callable[...
         )
         positions = np.linspace(slots - 1, 0, batch, dtype=np.int32)[:, None]
         fused = jax.jit(functools.partial(attend, config=config))(a, b, c, positions, old, -old)
-        return fused, jax.jit(portable)(a, b, c, positions, cache._make((old, -old)))
+        return fused, jax.jit(portable)(a, b, c, positions, LayerCache(old, -old))
 
-    slots = min(cache.keys.shape[2], 4096)  # enough for every block to take several steps
+    slots = min(cache.slots, 4096)  # enough for every block to take several steps
     objection = proof.objection(device.local_gpu(), (q.shape, q.dtype, slots, config), trial)
     if objection:
         warn_once(f"attention: {objection}")

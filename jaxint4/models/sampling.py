@@ -1,16 +1,19 @@
 """Choosing the next token, on the device."""
 
 import dataclasses
+import functools
 import math
 import numbers
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxint4.core.sharding import replicated
 
 NOT_FINITE = -1  # the token for a row whose logits hold NaN or infinity
+Rows = tuple[np.ndarray, int]  # some rows of a batch, and how many it had
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +38,15 @@ class Sampler:
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}.")
 
-    def __call__(self, logits: Array, key: Array | None, step: int) -> Array:
-        """float32[batch, vocab] -> int32[batch]."""
+    def __call__(
+        self, logits: Array, key: Array | None, step: int, kept: Rows | None = None
+    ) -> Array:
+        """float32[batch, vocab] -> int32[batch]. Rows that are `kept` draw as they would have."""
         if self.temperature == 0:
             return _likeliest(logits)
-        return _draw(logits, key, step, float(self.temperature), self.top_k, self.top_p)
+        rows, count = kept or (np.arange(len(logits)), len(logits))
+        settings = float(self.temperature), self.top_k, self.top_p
+        return _draw(logits, key, step, rows, count, *settings)
 
 
 def check_count(value: object, name: str, least: int) -> None:
@@ -54,11 +61,13 @@ def _likeliest(logits: Array) -> Array:
     return _first(logits == logits.max(-1, keepdims=True), logits)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="count")
 def _draw(
     logits: Array,
     key: Array,
     step: int,
+    rows: Array,
+    count: int,
     temperature: float,
     top_k: int | None,
     top_p: float | None,
@@ -70,7 +79,7 @@ def _draw(
         weights = _keep_largest(weights, weights, top_p * weights.sum(-1, keepdims=True))
     # One random number a row. Nothing lies after the last candidate, so one always qualifies.
     after = lax.cumsum(weights, axis=1, reverse=True) - weights
-    point = jax.random.uniform(jax.random.fold_in(key, step), (len(logits), 1))
+    point = jax.random.uniform(jax.random.fold_in(key, step), (count, 1))[rows]
     return _first((weights > 0) & (after <= point * weights.sum(-1, keepdims=True)), logits)
 
 

@@ -1,18 +1,19 @@
 """`attention` on any number of devices: each runs its kernel on its own sequences and heads."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from jaxint4.core.sharding import DATA, MODEL, AnyMesh, axis_for, count, traced_mesh
 from jaxint4.models import attention
-from jaxint4.models.attention import LayerCache
+from jaxint4.models import cache as caches
+from jaxint4.models.cache import LayerCache
 from jaxint4.models.config import Attention
 
 
@@ -29,13 +30,20 @@ def attend_cached(
 
 
 def empty_cache(
-    config: Attention, batch: int, slots: int, dtype: DTypeLike, mesh: Mesh | None
+    config: Attention,
+    batch: int,
+    slots: int,
+    dtype: DTypeLike,
+    key_bias: Array | None,
+    mesh: Mesh | None,
 ) -> LayerCache:
-    if mesh is None:
-        return attention.empty_cache(config, batch, slots, dtype)
-    shapes = jax.eval_shape(lambda: attention.empty_cache(config, batch, slots, dtype))
-    where = NamedSharding(mesh, P(*_axes(batch, config, mesh)))
-    return jax.tree.map(lambda like: jnp.zeros_like(like, device=where), shapes)
+    where = mesh and NamedSharding(mesh, P(*_axes(batch, config, mesh)))
+    return _cache_maker(where)(config, batch, slots, dtype, key_bias)
+
+
+@functools.lru_cache(maxsize=16)
+def _cache_maker(where: NamedSharding | None) -> Callable[..., LayerCache]:
+    return jax.jit(caches.empty_cache, static_argnums=range(4), out_shardings=where)
 
 
 def _axes(batch: int, config: Attention, mesh: AnyMesh) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -29,14 +29,11 @@ class Tokenizer:
 
         settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
         self.special_tokens: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
+            name: _spelling(name, token)
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        template = files.text("chat_template.jinja") or settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self.chat_template: str | None = template
+        self.chat_template = files.text("chat_template.jinja") or _default_template(settings)
 
     @property
     def eos_id(self) -> int | None:
@@ -114,6 +111,26 @@ class Tokenizer:
         return re.compile(
             f"({'|'.join(map(re.escape, sorted(spellings, key=len)[::-1])) or '(?!)'})"
         )
+
+
+def _spelling(name: str, token: str | dict[str, Any]) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    if not isinstance(text, str):
+        raise ValueError(f"tokenizer_config.json needs the content of {name} to be text.")
+    return text
+
+
+def _default_template(settings: dict[str, Any]) -> str | None:
+    match settings.get("chat_template"):
+        case (str() | None) as template:
+            return template
+        case list(entries) if all(
+            isinstance(entry, dict) and isinstance(entry.get("template"), str) for entry in entries
+        ):
+            return next((e["template"] for e in entries if e.get("name") == "default"), None)
+    raise ValueError(
+        "tokenizer_config.json needs chat_template to be text, or a list of named templates."
+    )
 
 
 def _check_text(text: str) -> None:

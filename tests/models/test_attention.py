@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxint4.models import cpu_attention
-from jaxint4.models.attention import attend, attend_cached, empty_cache
+from jaxint4.models.attention import attend, attend_cached
+from jaxint4.models.cache import empty_cache
 from jaxint4.models.config import Attention
 from jaxint4.models.rope import Rope
 from jaxint4.ops.cpu import processor
@@ -64,7 +65,7 @@ def test_positions_outside_the_cache_write_nothing(time):
     q, k, v, positions = inputs(time)
     step = jax.jit(attend_cached, static_argnums=5)
     _, cache = step(q, k, v, positions + 128, empty_cache(CONFIG, 2, 128, q.dtype), CONFIG)
-    assert not np.any(cache)
+    assert not np.any(cache[:2])
 
 
 @pytest.mark.parametrize("time", [1, 3])

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 import jaxint4 as j4
 from jaxint4.core.trees import named_leaves
-from jaxint4.models.decoding import prefill
+from jaxint4.models.prefill import prefill
 
 TOKENS = np.random.default_rng(1).integers(3, 259, (2, 24))
 
@@ -56,7 +56,7 @@ def test_matches_transformers(samples, name):
     ids, logits = expected["input_ids"], expected["logits"]
     np.testing.assert_allclose(model(ids), logits, atol=1e-3)
     cached, _ = prefill(model, [ids[0], ids[1, :11]], model.empty_cache(2, 128))
-    np.testing.assert_allclose(cached, logits[[0, 1], [23, 10]], atol=1e-3)
+    np.testing.assert_allclose(model.logits(cached), logits[[0, 1], [23, 10]], atol=1e-3)
 
 
 def test_quantize_takes_the_linear_layers_only(int4_model):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.models.decoding import Memory, chunk_sizes
+from jaxint4.models import cache, decoding, prefill
 from jaxint4.models.generation import generate_tokens
+from jaxint4.models.prefill import Memory, chunk_sizes
 
 IDS = np.random.default_rng(2).integers(3, 259, 400).tolist()
 
@@ -26,7 +27,7 @@ def is_greedy(model, prompt, new):
     return np.argmax(model([padded])[0], -1)[len(prompt) - 1 :][: len(new)].tolist() == new
 
 
-def test_a_ragged_batch_matches_each_prompt_without_a_cache(int4_model, tokenizer):
+def test_r29_a_ragged_batch_matches_each_prompt_without_a_cache(int4_model, tokenizer):
     prompts = [IDS[:2], IDS[5:16], IDS[:275]]
     for prompt, new in zip(prompts, continuations(int4_model, tokenizer, prompts, 20), strict=True):
         assert len(new) == 20 and is_greedy(int4_model, prompt, new)
@@ -54,7 +55,7 @@ def test_memory_reads_a_shared_start_once(int4_model, tokenizer, monkeypatch):
     assert starts == [35, 9, 8]
 
 
-def test_either_stop_token_ends_an_answer_also_after_export(int4_model, tokenizer, tmp_path):
+def test_r30_either_stop_token_ends_an_answer_also_after_export(int4_model, tokenizer, tmp_path):
     (new,) = continuations(int4_model, tokenizer, [IDS[:9]], 12)
     at = max(map(new.index, new))
     files = int4_model.files.with_json("generation_config.json", {"eos_token_id": [0, new[at]]})
@@ -96,3 +97,66 @@ def test_the_context_is_a_limit(int4_model, tokenizer):
 def test_nan_logits_are_an_error(int4_model, tokenizer):
     with pytest.raises(ValueError, match="NaN"):
         j4.generate(dataclasses.replace(int4_model, norm=int4_model.norm * np.nan), tokenizer, "Hi")
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The shape of each set of tokens that the model reads outside the compiled step."""
+    shapes, step = [], j4.Model.step
+
+    def spy(model, tokens, *rest):
+        if not isinstance(tokens, jax.core.Tracer):
+            shapes.append(tokens.shape)
+        return step(model, tokens, *rest)
+
+    monkeypatch.setattr(j4.Model, "step", spy)
+    return shapes
+
+
+def test_a_batch_reads_no_padding_and_a_shared_start_once(int4_model, tokenizer, fed):
+    prompts = [[*IDS[:256], 7], IDS[5:16], [*IDS[:256], 8]]
+    for prompt, new in zip(prompts, continuations(int4_model, tokenizer, prompts, 3), strict=True):
+        assert is_greedy(int4_model, prompt, new)
+    assert sorted(fed) == [(1, 16)] * 3 + [(1, 256)]
+
+
+def test_an_accelerator_reads_even_prompts_together(int4_model, tokenizer, fed, monkeypatch):
+    monkeypatch.setattr(prefill, "is_compute_bound", lambda model: False)
+    prompts = [IDS[:2], IDS[5:16], IDS[:15]]
+    for prompt, new in zip(prompts, continuations(int4_model, tokenizer, prompts, 3), strict=True):
+        assert is_greedy(int4_model, prompt, new)
+    assert fed == [(3, 16)]
+
+
+def test_finished_rows_leave_the_batch_and_change_no_sample(int4_model, tokenizer, fed):
+    def sample(stops):
+        prompts = [IDS[:2], IDS[5:16], IDS[:15]]
+        tokens = list(generate_tokens(int4_model, tokenizer, prompts, 12, 1.0, stop_tokens=stops))
+        return [[token for at, token in tokens if at == row] for row in range(3)]
+
+    whole = sample(())
+    stops = [next(t for t in whole[row] if t not in whole[1]) for row in (0, 2)]
+    assert sample(stops)[1] == whole[1] and fed[-1] == (1, 1)
+
+
+def test_the_cache_grows_with_the_answer(int4_model, tokenizer, monkeypatch):
+    monkeypatch.setattr(cache, "_FEWEST_SLOTS", 128)
+    monkeypatch.setattr(decoding, "_FIRST_ROOM", 0)
+    memory = Memory()
+    tokens = generate_tokens(
+        int4_model, tokenizer, [IDS[:120]], 10**9, 0.0, stop_tokens=(), memory=memory
+    )
+    new = [next(tokens)[1]]
+    assert memory.cache[0].slots == 128
+    new += [next(tokens)[1] for _ in range(20)]
+    assert memory.cache[0].slots == 256 and is_greedy(int4_model, IDS[:120], new)
+
+
+def test_a_memory_serves_one_model_and_one_answer_at_a_time(int4_model, float_model, tokenizer):
+    memory = Memory()
+    paused = generate_tokens(float_model, tokenizer, [IDS[:14]], 9, 0.0, memory=memory)
+    next(paused)
+    (new,) = continuations(int4_model, tokenizer, [IDS[:15]], 9, memory=memory)
+    assert is_greedy(int4_model, IDS[:15], new)
+    with pytest.raises(ValueError, match="later call has used its memory"):
+        next(paused)

@@ -3,23 +3,17 @@
 XLA takes some twenty operations and a loop for this, which cost a small model a third of its time.
 """
 
-import functools
-import hashlib
-import threading
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxint4.models.cache import LayerCache, empty_cache
 from jaxint4.models.config import Attention
 from jaxint4.models.cpu_attention import single, tiled
-from jaxint4.models.cpu_attention.heads import Heads
-from jaxint4.ops.cpu import ffi, floats, processor, threads
-from jaxint4.ops.cpu.ir import I64, PTR, VOID, Function, Module
-from jaxint4.ops.cpu.job import Part, Sizes
-
-_registering = threading.Lock()
+from jaxint4.models.cpu_attention.heads import Types
+from jaxint4.models.cpu_attention.launch import launch
+from jaxint4.ops.cpu import ffi, floats, processor
 
 
 def is_available(dtype: np.dtype) -> bool:
@@ -29,58 +23,58 @@ def is_available(dtype: np.dtype) -> bool:
 
 
 def attend(
-    q: Array, k: Array, v: Array, positions: Array, keys: Array, values: Array, config: Attention
-) -> tuple[Array, Array, Array]:
-    """Computes `attention.attend_cached`. Returns the result, the keys and the values."""
+    q: Array, k: Array, v: Array, positions: Array, cache: LayerCache, config: Attention
+) -> tuple[Array, LayerCache]:
+    """Computes `attention.attend_cached`."""
     (batch, time), dim = positions.shape, config.head_dim
-    slots = keys.shape[2] // tiled.SLOTS * tiled.SLOTS
-    # The machine code trusts these sizes.
-    new, held = (batch, time, config.kv_heads, dim), (batch, config.kv_heads, slots, dim)
-    wanted = [(s, q.dtype) for s in ((batch, time, config.heads, dim), new, new, held, held)]
-    if (found := [(a.shape, a.dtype) for a in (q, k, v, keys, values)]) != wanted:
-        raise ValueError(f"Attention needs q, k, v and the cache to be {wanted}, got {found}.")
+    _check(q, k, v, positions, cache, config)
+    if time == 1:
+        pieces = -(-cache.slots // single.PIECE)
+        sizes = {"spans": pieces, "blocks": batch * config.kv_heads * pieces}
+        sizes |= {"tasks": batch * config.heads, "threads": 1}
+        emit, scratch = single.emit, sizes["blocks"] * single.sums_per_piece(config)
+    else:
+        tiles = -(-time // tiled.width(processor.host()))
+        sizes = {"spans": tiles, "blocks": batch * time, "tasks": batch * config.heads * tiles}
+        emit, scratch = tiled.emit, 1
 
-    host = processor.host()
-    tiles = -(-time // tiled.width(host))
-    tasks = batch * config.heads * tiles
-    workers = min(threads.thread_limit(), tasks)
-    sizes = dict.fromkeys(Sizes._fields, 1) | {
-        "rows": time,
-        "depth": slots,
-        "spans": tiles,
-        "blocks": batch * time,
-        "tasks": tasks,
-        "threads": workers,
-        "prepare_threads": workers if time > 1 else 1,
-    }
-    results = (
-        jax.ShapeDtypeStruct((batch, time, config.heads * dim), q.dtype),
-        jax.ShapeDtypeStruct((tasks, slots + single.LANES if time == 1 else 1), np.float32),
-        *(jax.ShapeDtypeStruct(held, q.dtype),) * 2,
-    )
     angles = positions[..., None] * config.rope.frequencies(dim)
-    with _registering:
-        target = _target(config, q.dtype.name, time == 1, host)
-    mixed, _, keys, values = jax.ffi.ffi_call(target, results, input_output_aliases={3: 2, 4: 3})(
+    operands = (
         jnp.concatenate([a.reshape(batch, time, -1) for a in (q, k, v)], -1),  # undoes a split
         positions.astype(jnp.int32),
         jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1),
-        keys,
-        values,
-        plan=np.array([*sizes.values(), *Part(0, 0, 0)], np.int64),
     )
-    return mixed, keys, values
+    held, tree = jax.tree.flatten(cache)
+    results = (
+        jax.ShapeDtypeStruct((batch, time, config.heads * dim), q.dtype),
+        jax.ShapeDtypeStruct((scratch,), np.float32),
+        *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in held),
+    )
+    mixed, _, *written = launch(
+        emit,
+        (config, Types(q.dtype.name, cache.keys.dtype.name, cache.centres is not None)),
+        (*operands, *held),
+        results,
+        sizes | {"rows": time, "depth": cache.slots},
+        input_output_aliases={3 + i: 2 + i for i in range(len(held))},
+    )
+    return mixed, jax.tree.unflatten(tree, written)
 
 
-@functools.cache
-def _target(config: Attention, dtype: str, one_token: bool, host: processor.Processor) -> str:
-    """Compiles and registers a kernel, under a name that JAX's cache finds in any process."""
-    module = Module()
-    compute = single.attend if one_token else functools.partial(tiled.attend, host=host)
-    for name, emit in {"prepare": Heads.write_cache, "compute": compute}.items():
-        record, task = Function(module, name, VOID, PTR, I64).arguments
-        emit(Heads(record, config, dtype), task)
-    identity = repr((config, dtype, one_token, sorted(host.features))).encode()
-    name = f"jaxint4_attention_{hashlib.sha256(identity).hexdigest()[:16]}"
-    ffi.register(name, module, host)
-    return name
+def _check(
+    q: Array, k: Array, v: Array, positions: Array, cache: LayerCache, config: Attention
+) -> None:
+    """The machine code trusts these sizes."""
+
+    def wanted() -> tuple[object, ...]:
+        counts = config.heads, config.kv_heads, config.kv_heads
+        new = (jnp.zeros((*positions.shape, n, config.head_dim), q.dtype) for n in counts)
+        bias = None if cache.centres is None else jnp.zeros(config.kv_heads * config.head_dim)
+        return *new, empty_cache(config, len(positions), cache.slots, cache.keys.dtype, bias)
+
+    found, needed = (
+        jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", arrays)
+        for arrays in ((q, k, v, cache), jax.eval_shape(wanted))
+    )
+    if found != needed:
+        raise ValueError(f"Attention needs q, k, v and the cache to be {needed}, got {found}.")

@@ -1,87 +1,138 @@
-"""Attention within packed examples, and its gradient, as generated CPU kernels.
+"""Attention within whole rows or packed examples, and its gradient, as generated CPU kernels.
 
 Pairs of tiles in which no token sees another are passed over, so a long row of short examples
-costs what the examples would cost alone. The backward pass recomputes the scores.
+costs what the examples would cost alone. The backward pass recomputes the scores. Forward-mode and
+higher derivatives are those of `xla_attention`.
 """
 
 import functools
-import hashlib
-import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxint4.core.packing import pad_axis
+from jaxint4.models import xla_attention
 from jaxint4.models.config import Attention
-from jaxint4.models.cpu_attention.packed_loops import SLOTS, Tile, backward, forward
-from jaxint4.ops.cpu import ffi, processor, threads
-from jaxint4.ops.cpu.ir import I64, PTR, VOID, Function, Module
-from jaxint4.ops.cpu.job import Part, Sizes
+from jaxint4.models.cpu_attention.arithmetic import SLOTS
+from jaxint4.models.cpu_attention.launch import launch
+from jaxint4.models.cpu_attention.packed_loops import backward, forward
 
-_registering = threading.Lock()
+# Of q, k, v, segments, the forward kernel's two results, and the tangents of q, k and v. It is a
+# primitive so that its transpose can be the backward kernel; `custom_vjp` has no forward mode.
+_tangent_p = Primitive("jaxint4_attention_tangent")
+_KEPT = 6
 
 
 def attend(q: Array, k: Array, v: Array, segments: Array, config: Attention) -> Array:
     """Computes `attention.attend` for rotated queries and keys."""
     batch, time = q.shape[:2]
+    segments = jnp.broadcast_to(segments, (batch, time)) if len(segments) == 1 else segments
     # The machine code trusts these sizes.
     heads = config.heads, config.kv_heads, config.kv_heads
     wanted = [*((batch, time, count, config.head_dim) for count in heads), (batch, time)]
     if (found := [a.shape for a in (q, k, v, segments)]) != wanted:
         raise ValueError(f"Attention needs q, k, v and segments to be {wanted}, got {found}.")
     wide = (pad_axis(a.astype(jnp.float32), 1, SLOTS) for a in (q, k, v))
-    mixed = _attend(config, *wide, pad_axis(segments.astype(jnp.int32), 1, SLOTS))
+    mixed, _ = _forward(config, *wide, pad_axis(segments.astype(jnp.int32), 1, SLOTS))
     return mixed[:, :time].reshape(batch, time, -1).astype(v.dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(config: Attention, *operands: Array) -> Array:
-    return _attend_and_keep(config, *operands)[0]
-
-
-def _attend_and_keep(config: Attention, *operands: Array) -> tuple[Array, tuple[Array, ...]]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _forward(config: Attention, *operands: Array) -> tuple[Array, Array]:
+    """Returns the result, and log2 of each query's softmax total."""
     batch, time, heads, _ = shape = operands[0].shape
-    tasks = batch * heads * time // SLOTS
-    mixed, log_totals = _run(forward, config, tasks, [shape, (batch, heads, time)], operands)
-    return mixed, (*operands, log_totals, mixed)
+    totals = batch, heads, time
+
+    def on_cpu(*operands: Array) -> tuple[Array, ...]:
+        return _run(forward, config, batch * heads * time // SLOTS, [shape, totals], operands)
+
+    def elsewhere(*operands: Array) -> tuple[Array, ...]:
+        return _portable(config, operands[3])(*operands[:3]), jnp.zeros(totals, jnp.float32)
+
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
 
 
-def _pull(config: Attention, kept: tuple[Array, ...], gradient: Array) -> tuple[Any, ...]:
-    batch, time, heads, dim = shape = gradient.shape
-    # Each query head has its own sums, so the result does not depend on the threads.
-    sums = (batch, config.kv_heads, heads // config.kv_heads, 2, time, dim)
-    queries, others = _run(backward, config, batch * heads, [shape, sums], (*kept, gradient))
-    keys, values = (
-        sum(others[:, :, head, part] for head in range(sums[2])).swapaxes(1, 2)  # type: ignore[union-attr]
-        for part in range(2)
-    )
-    return queries, keys, values, None
+@_forward.defjvp
+def _forward_jvp(config: Attention, operands: Any, tangents: Any) -> tuple[Any, Any]:
+    mixed, log_totals = _forward(config, *operands)
+    tangent = _tangent_p.bind(*operands, log_totals, mixed, *tangents[:3], config=config)
+    return (mixed, log_totals), (tangent, jnp.zeros_like(log_totals))
 
 
-_attend.defvjp(_attend_and_keep, _pull)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _backward(config: Attention, *operands: Array) -> tuple[Array, ...]:
+    """Takes what `_tangent_p` keeps, and the result's gradient."""
+    batch, time, heads, dim = shape = operands[0].shape
+
+    def on_cpu(*operands: Array) -> tuple[Array, ...]:
+        # Each query head has its own sums, so the result does not depend on the threads.
+        sums = (batch, config.kv_heads, heads // config.kv_heads, 2, time, dim)
+        queries, others = _run(backward, config, batch * heads, [shape, sums], operands)
+        keys, values = (
+            functools.reduce(jnp.add, (others[:, :, head, part] for head in range(sums[2])))
+            for part in range(2)
+        )
+        return queries, keys.swapaxes(1, 2), values.swapaxes(1, 2)
+
+    elsewhere = functools.partial(_portable_backward, config)
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
 
 
-def _run(loop: Any, config: Attention, tasks: int, shapes: Any, operands: Any) -> Any:
-    workers = min(threads.thread_limit(), tasks)
-    sizes = dict.fromkeys(Sizes._fields, 1)
-    sizes |= {"rows": operands[0].shape[1], "tasks": tasks, "threads": workers}
-    with _registering:
-        target = _target(loop, config, len(operands), processor.host())
+@_backward.defjvp
+def _backward_jvp(config: Attention, operands: Any, tangents: Any) -> tuple[Any, Any]:
+    return jax.jvp(functools.partial(_portable_backward, config), operands, tangents)
+
+
+def _run(loop: Any, config: Attention, tasks: int, shapes: Any, operands: Any) -> tuple[Array, ...]:
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-    plan = np.array([*sizes.values(), *Part(0, 0, 0)], np.int64)
-    return jax.ffi.ffi_call(target, results, vmap_method="sequential")(*operands, plan=plan)
+    sizes = {"rows": operands[0].shape[1], "tasks": tasks}
+    return tuple(launch(loop, (config,), operands, results, sizes, vmap_method="sequential"))
 
 
-@functools.cache
-def _target(loop: Any, config: Attention, operands: int, host: processor.Processor) -> str:
-    module = Module()
-    Function(module, "prepare", VOID, PTR, I64)
-    record, task = Function(module, "compute", VOID, PTR, I64).arguments
-    loop(Tile(record, operands, config, host), task)
-    identity = repr((config, sorted(host.features))).encode()
-    name = f"jaxint4_packed_{loop.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
-    ffi.register(name, module, host)
-    return name
+def _portable(config: Attention, segments: Array) -> Callable[[Array, Array, Array], Array]:
+    return lambda q, k, v: xla_attention.attend(q, k, v, segments, config).reshape(q.shape)
+
+
+def _portable_backward(config: Attention, *operands: Array) -> tuple[Array, ...]:
+    return jax.vjp(_portable(config, operands[3]), *operands[:3])[1](operands[_KEPT])
+
+
+def _portable_tangent(*operands: Array, config: Attention) -> Array:
+    return jax.jvp(_portable(config, operands[3]), operands[:3], operands[_KEPT:])[1]
+
+
+def _tangent_jvp(operands: Sequence[Array], tangents: Sequence[Any], config: Attention) -> Any:
+    tangent = functools.partial(_portable_tangent, config=config)
+    return jax.jvp(tangent, tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _tangent_transpose(gradient: Any, *operands: Any, config: Attention) -> list[Array | None]:
+    pulled = _backward(config, *operands[:_KEPT], ad.instantiate_zeros(gradient))
+    pairs = zip(pulled, operands[_KEPT:], strict=True)
+    return [None] * _KEPT + [a if ad.is_undefined_primal(b) else None for a, b in pairs]
+
+
+def _tangent_batch(operands: Sequence[Array], axes: Sequence[Any], config: Attention) -> Any:
+    """The mapped axis becomes more rows."""
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(a.shape[axis] for a, axis in pairs if axis is not None)
+    mapped = (
+        jnp.broadcast_to(a, (size, *a.shape)) if axis is None else jnp.moveaxis(a, axis, 0)
+        for a, axis in pairs
+    )
+    tangent = _tangent_p.bind(*(lax.collapse(a, 0, 2) for a in mapped), config=config)
+    return tangent.reshape(size, -1, *tangent.shape[1:]), 0
+
+
+_tangent_p.def_impl(_portable_tangent)
+_tangent_p.def_abstract_eval(lambda *operands, config: operands[_KEPT - 1])
+ad.primitive_jvps[_tangent_p] = _tangent_jvp
+ad.primitive_transposes[_tangent_p] = _tangent_transpose
+batching.primitive_batchers[_tangent_p] = _tangent_batch
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_portable_tangent, multiple_results=False))

@@ -5,14 +5,12 @@ import math
 from collections.abc import Iterator
 
 from jaxint4.models.config import Attention
-from jaxint4.models.cpu_attention.heads import larger, power_of_two
-from jaxint4.ops.cpu.ir import F32, I32, I64, Operand, Value, Variable
+from jaxint4.models.cpu_attention.arithmetic import SLOTS, Softmax, divide, multiply, power_of_two
+from jaxint4.ops.cpu.ir import F32, I32, I64, Function, Operand, Value
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.processor import Processor
 
-SLOTS = 32  # queries in a tile, and keys in a block
 _LANES, _PITCH = F32 * SLOTS, 4 * SLOTS
-_UNSEEN = -1e30  # finite, so that a block with nothing visible gives no NaN
 
 
 class Tile:
@@ -80,71 +78,40 @@ class Tile:
     def products(self, target: Value, block: Value, turned: Value) -> None:
         """target[key, query] = block[key, dim] @ turned[dim, query]."""
         shape = SLOTS, self.dim, SLOTS
-        self._multiply(target, shape, block, (self.kv_pitch, 4), turned, _PITCH, None)
+        multiply(target, shape, (block, self.kv_pitch, 4), (turned, _PITCH), None, self._lanes)
 
     def add_to_queries(self, target: Value, block: Value, weights: Value, decay: Operand) -> None:
         """target[dim, query] = decay * itself + block[key, dim].T @ weights[key, query]."""
         shape = self.dim, SLOTS, SLOTS
-        self._multiply(target, shape, block, (4, self.kv_pitch), weights, _PITCH, decay)
+        multiply(target, shape, (block, 4, self.kv_pitch), (weights, _PITCH), decay, self._lanes)
 
     def add_to_keys(self, target: Value, weights: Value, array: Value) -> None:
         """target[key, dim] += weights[key, query] @ the tile's part of array[query, dim]."""
-        shape = SLOTS, SLOTS, self.dim
-        self._multiply(target, shape, weights, (_PITCH, 4), array + self.offset, self.pitch, 1)
-
-    def _multiply(
-        self,
-        target: Value,
-        shape: tuple[int, int, int],
-        left: Value,
-        strides: tuple[int, int],
-        right: Value,
-        pitch: int,
-        decay: Operand | None,
-    ) -> None:
-        fn, (rows, depth, columns) = self.fn, shape
-        kind = F32 * math.gcd(columns, SLOTS)
-        step = math.gcd(rows, 8 if self._lanes == 16 else 2)  # sums that the registers hold
-        with fn.loop(rows, step) as top, fn.loop(columns, kind.lanes) as column:
-            homes = [target + ((top + r) * columns + column) * 4 for r in range(step)]
-            sums = [Variable(h.load(kind) * decay if decay else fn.const(kind, 0)) for h in homes]
-            with fn.loop(depth) as i:
-                vector = (right + i * pitch + column * 4).load(kind)
-                corner = left + top * strides[0] + i * strides[1]
-                for r, cell in enumerate(sums):
-                    factor = (corner + r * strides[0]).load(F32).splat(kind.lanes)
-                    cell.set(fn.fma(factor, vector, cell.get()))
-            for home, cell in zip(homes, sums, strict=True):
-                home.store(cell.get())
+        shape, own = (SLOTS, SLOTS, self.dim), (array + self.offset, self.pitch)
+        multiply(target, shape, (weights, _PITCH, 4), own, 1, self._lanes)
 
 
-def forward(tile: Tile, task: Value) -> None:
+def forward(_: Function, fn: Function, host: Processor, config: Attention) -> None:
     """A task is one tile. It writes the result, and log2 of each query's softmax total."""
-    fn, job, heads, tiles = tile.fn, tile.job, tile.config.heads, tile.time // SLOTS
+    tile, task = Tile(fn.arguments[0], 4, config, host), fn.arguments[1]
+    job, heads, tiles = tile.job, config.heads, tile.time // SLOTS
     tile.place(task // tiles // heads, task // tiles % heads, task % tiles * SLOTS)
     queries, mixed = tile.gather(job.x, tile.to_log2), tile.zeros()
-    peak, total = Variable(fn.const(_LANES, _UNSEEN)), Variable(fn.const(_LANES, 0))
-    with tile.blocks(queries) as (_, _, values, scores):
-        old_peak = peak.get()
-        with fn.loop(SLOTS) as i:
-            peak.set(larger((scores + i * _PITCH).load(_LANES), peak.get()))
-        decay = power_of_two(old_peak - peak.get())
-        total.set(total.get() * decay)
-        with fn.loop(SLOTS) as i:
-            weights = power_of_two((scores + i * _PITCH).load(_LANES) - peak.get())
-            (scores + i * _PITCH).store(weights)
-            total.set(total.get() + weights)
-        tile.add_to_queries(mixed, values, scores, decay)
-    share = fn.emit(_LANES, f"fdiv {fn.const(_LANES, 1)}, {total.get().name}")
+    softmax = Softmax(fn.const(_LANES, 0))
+    with tile.blocks(queries) as (_base, _keys, values, scores):
+        tile.add_to_queries(mixed, values, scores, softmax.add(scores))
+    peak, total = softmax.peak.get(), softmax.total.get()
+    share = divide(fn.const(_LANES, 1), total)
     with fn.loop(tile.dim) as d:
         (mixed + d * _PITCH).store((mixed + d * _PITCH).load(_LANES) * share)
     tile.scatter(job.result, mixed)
-    (job.scratch + tile.totals_offset).store(peak.get() + fn.overloaded("log2", total.get()))
+    (job.scratch + tile.totals_offset).store(peak + fn.overloaded("log2", total))
 
 
-def backward(tile: Tile, task: Value) -> None:
+def backward(_: Function, fn: Function, host: Processor, config: Attention) -> None:
     """A task is one head of one row. It writes the gradients of queries, then keys and values."""
-    fn, job, (log_totals, mixed, gradient) = tile.fn, tile.job, tile.kept
+    tile, task = Tile(fn.arguments[0], 7, config, host), fn.arguments[1]
+    job, (log_totals, mixed, gradient) = tile.job, tile.kept
     width, vector = 4 * tile.dim, F32 * tile.dim
     key_sums = job.scratch + task * tile.time * (2 * width)
     with fn.loop(2 * tile.time) as slot:
