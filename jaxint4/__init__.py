@@ -38,6 +38,7 @@ _LAZY = {
     "summary": "jaxint4.reports.summary:summary",
     "fuse": "jaxint4.ops.fuse:fuse",
     "weight_uses": "jaxint4.ops.fuse:weight_uses",
+    "Memory": "jaxint4.models.prefill:Memory",
 }
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from jaxint4.finetune.trainer import Trainer
     from jaxint4.models.decoder import Model
     from jaxint4.models.generation import generate, stream
+    from jaxint4.models.prefill import Memory
     from jaxint4.models.tokenizer import Tokenizer
     from jaxint4.nn import linen
     from jaxint4.nn.nnx import Int4Dense
@@ -79,6 +81,7 @@ __all__ = [
     "Frozen",
     "Int4Dense",
     "LoraArray",
+    "Memory",
     "Model",
     "QuantizedArray",
     "SlowPathWarning",

@@ -211,3 +211,20 @@ def test_a_wrong_mesh_is_refused_before_anything_is_read():
         j4.load("nowhere", mesh=mesh)
     with pytest.raises(TypeError, match="make_mesh"):
         j4.load("nowhere", mesh=(2, 2))
+
+
+def test_an_8_bit_cache_and_uneven_prompts_on_a_mesh(single, tokenizer):
+    def add_bias(block):
+        bias = np.linspace(-3, 3, block.k_proj.kernel.shape[1], dtype=np.float32)
+        config = dataclasses.replace(block.config, biases=("k_proj",))
+        k_proj = dataclasses.replace(block.k_proj, bias=jax.numpy.asarray(bias))
+        return dataclasses.replace(block, config=config, k_proj=k_proj)
+
+    single = dataclasses.replace(single, layers=tuple(map(add_bias, single.layers)))
+    model = j4.shard(single, j4.make_mesh(2, 2))
+    assert share_on_a_device(model.empty_cache(4, 128, "int8")) == 0.25
+    prompts = ["a", "b", "c", "Once upon a time" * 3]
+    answers = [
+        j4.generate(m, tokenizer, prompts, 4, cache="int8", chat=False) for m in (model, single)
+    ]
+    assert answers[0] == answers[1]
