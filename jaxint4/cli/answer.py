@@ -1,13 +1,31 @@
-"""One timed answer, for `generate` and `chat`."""
+"""What `generate` and `chat` share: their precision options, and one timed answer."""
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from typer import Option
 
 from jaxint4.cli.console import note, show, show_json
+from jaxint4.core.activations import with_activations
+from jaxint4.models.cache import CacheType
 from jaxint4.models.decoder import Model
 from jaxint4.models.generation import generate_tokens
 from jaxint4.models.tokenizer import Tokenizer
+
+Cache = Annotated[
+    CacheType | None,
+    Option(help="The type of the cache of keys and values. By default, the activations'."),
+]
+Activations = Annotated[
+    Literal["int8", "int4"] | None,
+    Option(help="Round the quantized layers' inputs. int8 reads prompts faster on a CPU."),
+]
+
+
+def rounding(model: Model, activations: Activations) -> Model:
+    """Without the option, the model rounds what its checkpoint says."""
+    return model if activations is None else with_activations(model, activations)
 
 
 def answer(

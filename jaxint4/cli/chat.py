@@ -6,11 +6,11 @@ import jax
 
 from jaxint4.checkpoints.loading import load_tokenizer
 from jaxint4.cli import options
-from jaxint4.cli.answer import answer
+from jaxint4.cli.answer import Activations, Cache, answer, rounding
 from jaxint4.cli.console import note
 from jaxint4.cli.devices import MeshSizes, open_mesh
-from jaxint4.models.decoding import Memory
 from jaxint4.models.generation import encode_prompt
+from jaxint4.models.prefill import Memory
 from jaxint4.models.sampling import Sampler, check_count
 
 
@@ -24,11 +24,13 @@ def chat(
     seed: options.Seed = 0,
     system: options.System = None,
     dtype: options.Dtype = None,
+    activations: Activations = None,
+    cache: Cache = None,
     mesh: MeshSizes = None,
     as_json: options.Json = False,
 ) -> None:
     """Hold a conversation, one line a turn. /clear starts again; /exit or Ctrl-D ends it."""
-    settings = vars(Sampler(temperature, top_k, top_p)) | {"seed": seed, "memory": Memory()}
+    settings = vars(Sampler(temperature, top_k, top_p)) | {"seed": seed, "cache": cache}
     check_count(max_new_tokens, "--max-new-tokens", least=0)
     tokenizer = load_tokenizer(name)
     if tokenizer.chat_template is None:
@@ -36,7 +38,8 @@ def chat(
     devices = open_mesh(mesh)
     if jax.process_count() > 1:
         raise ValueError("chat reads one terminal, so it runs in one process. Use `generate`.")
-    model = options.load_model(name, dtype, adapter=adapter, mesh=devices)
+    model = rounding(options.load_model(name, dtype, adapter=adapter, mesh=devices), activations)
+    settings["memory"] = Memory()
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
     while (line := _ask()) != "/exit":
         if line == "/clear":

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxint4.cli import options
-from jaxint4.cli.answer import answer
+from jaxint4.cli.answer import Activations, Cache, answer, rounding
 from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.models.generation import Prompt, encode_prompt
 from jaxint4.models.sampling import Sampler, check_count
@@ -24,18 +24,21 @@ def generate(
     system: options.System = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no template.")] = False,
     dtype: options.Dtype = None,
+    activations: Activations = None,
+    cache: Cache = None,
     mesh: MeshSizes = None,
     as_json: options.Json = False,
 ) -> None:
     """Stream the answer to one prompt."""
-    sampling = vars(Sampler(temperature, top_k, top_p))
+    settings = vars(Sampler(temperature, top_k, top_p)) | {"seed": seed, "cache": cache}
     check_count(max_new_tokens, "--max-new-tokens", least=0)
     if raw and system is not None:
         raise ValueError("--system needs the chat template, which --raw leaves out.")
     model = options.load_model(name, dtype, adapter=adapter, mesh=open_mesh(mesh))
+    model = rounding(model, activations)
     tokenizer = Tokenizer(model.files)
     asked: Prompt = prompt
     if system is not None:
         asked = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     ids = encode_prompt(model, tokenizer, asked, chat=False if raw else None)
-    answer(model, tokenizer, ids, as_json, max_new_tokens=max_new_tokens, seed=seed, **sampling)
+    answer(model, tokenizer, ids, as_json, max_new_tokens=max_new_tokens, **settings)
