@@ -18,6 +18,7 @@ from jaxint4.core.packing import PANEL, Layout
 from jaxint4.core.rotation import rotate
 from jaxint4.core.scales import read_scales
 from jaxint4.core.slow import warn_once
+from jaxint4.core.stand_in import stand_in, tracing
 
 _STATIC = {"static": True}
 
@@ -247,9 +248,11 @@ class QuantizedArray:
 
     def __jax_array__(self) -> Array:
         """Lets code written for float weights run, on a dense copy and with a warning."""
+        if tracing.value:
+            return stand_in(self)
         warn_once(
             "code that expects a float array was given a QuantizedArray, so each call makes it "
-            "dense. Use jaxint4.matmul or Int4Dense, or call jaxint4.dequantize yourself."
+            "dense. Use jaxint4.fuse, matmul or Int4Dense, or call jaxint4.dequantize yourself."
         )
         return lax.stop_gradient(self).dequantize()
 

@@ -65,7 +65,8 @@ def matmul(
     stack = weight.shape[:-2]
 
     def one_matrix(x: Array, weight: Weight) -> Array:
-        return _multiply(x, (weight,), product, implementation)
+        result = _multiply(_rows(x), (weight,), product, implementation)
+        return result.reshape(*x.shape[:-1], result.shape[1])
 
     if weight.ndim == 1:
         column = weight if isinstance(weight, QuantizedArray) else weight[:, None]
@@ -101,7 +102,9 @@ def matmuls(
     if len(kinds) != 1 or None in kinds or any(product.transposed for product in products):
         return [matmul(x, weight, activations=activations) for weight in weights]
     edges = np.cumsum([weight.shape[1] for weight in weights])[:-1]
-    return jnp.split(_multiply(x, tuple(weights), products.pop(), None), edges, axis=-1)
+    # Split before any reshape, so that XLA can cancel it against a kernel's concatenation.
+    parts = jnp.split(_multiply(_rows(x), tuple(weights), products.pop(), None), edges, axis=1)
+    return [part.reshape(*x.shape[:-1], part.shape[1]) for part in parts]
 
 
 def explain(
@@ -119,10 +122,7 @@ def explain(
     column = () if weight.ndim > 1 or isinstance(weight, QuantizedArray) else (1,)
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     if isinstance(weight, QuantizedArray):
-        if _mixes_inputs(weight) and product.transposed:
-            product = dataclasses.replace(product, out_dtype=_roomy(product.out_dtype))
-        elif _mixes_inputs(weight):
-            dtype = _roomy(dtype)
+        dtype, product = _kernel_types(dtype, weight, product)
         weight = weight.stored
     one = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape[stack_ndim:] + column, leaf.dtype), weight
@@ -137,35 +137,36 @@ def _multiply(
     x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
 ) -> Array:
     """The kernels see only stored matrices: it is the activations that change their basis."""
-    rows, first = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weights[0]
-    stored = tuple(w.stored if isinstance(w, QuantizedArray) else w for w in weights)
-    if not isinstance(first, QuantizedArray):
-        result = primitive.bind(rows, stored, product, implementation)
-    elif product.transposed:
-        dtype = _roomy(product.out_dtype) if _mixes_inputs(first) else product.out_dtype
-        inner = dataclasses.replace(product, out_dtype=dtype)
-        result = primitive.bind(rows, stored, inner, implementation)
-        result = first.original_rows(result, -1).astype(product.out_dtype)
-    else:
-        rows = first.stored_inputs(rows).astype(
-            _roomy(x.dtype) if _mixes_inputs(first) else x.dtype
-        )
-        result = primitive.bind(rows, stored, product, implementation)
-    return result.reshape(*x.shape[:-1], result.shape[1])
+    if not isinstance(first := weights[0], QuantizedArray):
+        return primitive.bind(x, weights, product, implementation)
+    stored = tuple(weight.stored for weight in weights)  # type: ignore[union-attr]
+    dtype, inner = _kernel_types(x.dtype, first, product)
+    if product.transposed:
+        result = primitive.bind(x, stored, inner, implementation)
+        return first.original_rows(result, -1).astype(product.out_dtype)
+    return primitive.bind(first.stored_inputs(x).astype(dtype), stored, inner, implementation)
+
+
+def _kernel_types(
+    dtype: np.dtype, weight: QuantizedArray, product: Product
+) -> tuple[np.dtype, Product]:
+    """The type of x and the product that the kernel gets: a new basis could overflow float16."""
+    if weight.format.rotation is None and weight.smoothing is None:
+        return dtype, product
+    if product.transposed and product.out_dtype == np.float16:
+        return dtype, dataclasses.replace(product, out_dtype=np.dtype(np.float32))
+    return np.dtype(
+        np.float32
+    ) if dtype == np.float16 and not product.transposed else dtype, product
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _shares_inputs(weight: QuantizedArray) -> bool:
     """Whether the format alone says what the kernel is given."""
     return weight.order is None and weight.smoothing is None and not any(weight.split)
-
-
-def _mixes_inputs(weight: QuantizedArray) -> bool:
-    return weight.format.rotation is not None or weight.smoothing is not None
-
-
-def _roomy(dtype: np.dtype) -> np.dtype:
-    """Rotating or smoothing could take a float16 out of its range."""
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
 def _frozen(weight: Any) -> Weight:
