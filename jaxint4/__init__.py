@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxint4.core.activations import with_activations
 from jaxint4.core.adapters import add_lora, combine, partition, with_dropout
 from jaxint4.core.array import QuantizedArray
+from jaxint4.core.fake import fake_quantize
 from jaxint4.core.format import INT4, NF4, Format
 from jaxint4.core.lora import LoraArray
 from jaxint4.core.meshes import make_mesh, shard
@@ -93,6 +94,7 @@ __all__ = [
     "dequantize",
     "evaluate",
     "explain",
+    "fake_quantize",
     "fuse",
     "generate",
     "linen",
