@@ -10,6 +10,7 @@ from jaxint4.cli.console import note, show, show_json
 from jaxint4.core.activations import with_activations
 from jaxint4.models.cache import CacheType
 from jaxint4.models.decoder import Model
+from jaxint4.models.decoding import LONGEST_BURST
 from jaxint4.models.generation import generate_tokens
 from jaxint4.models.tokenizer import Tokenizer
 
@@ -44,8 +45,9 @@ def answer(
         text += chunk
         if not as_json:
             show(chunk, end="")
-    # The second token waits for the compiler, and the third is computed meanwhile.
-    speed = (len(times) - 3) / (times[-1] - times[2]) if len(times) > 8 else None
+    # The first steps wait for the compiler, and a small model's tokens come in bursts.
+    warm = times[LONGEST_BURST:]
+    speed = (len(warm) - 1) / (warm[-1] - warm[0]) if len(warm) > LONGEST_BURST else None
     if as_json:
         counts = {"prompt_tokens": len(ids), "new_tokens": len(times)}
         first = times[0] if times else None

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core.sharding import place, replicated
@@ -15,8 +15,10 @@ from jaxint4.models.cache import cache_type, take_rows
 from jaxint4.models.cache import slots_for as slots_for
 from jaxint4.models.decoder import Cache, Model
 from jaxint4.models.prefill import Memory, Prompts, grown, is_compute_bound, read_batch
-from jaxint4.models.sampling import NOT_FINITE, Sampler
+from jaxint4.models.sampling import NOT_FINITE, Draw, Sampler
 
+LONGEST_BURST = 8
+_BURST_BYTES = 1 << 31  # of weights, times rows: some 50 ms on one core
 _FIRST_ROOM = 256  # new tokens that the cache has room for before it grows
 
 
@@ -31,55 +33,117 @@ def decode(
     *,
     cache: DTypeLike | None = None,
     wanted: Collection[int] | None = None,
+    stops: Collection[int] = (),
 ) -> Iterator[np.ndarray]:
-    """Yields int32[batch] `steps` times. The device runs a step ahead of the reader.
+    """Yields int32[batch] `steps` times. The device may be a few steps ahead of the reader.
 
     Args:
         slots: Fixes the cache's size. By default it grows with the answers.
         cache: Its type; by default, that of the activations.
         wanted: The rows still of use, which the reader may take from. The others' tokens are junk.
+        stops: The reader must stop at a step where every row has one of these tokens.
     """
     dtype, memory = model.dtype if cache is None else cache_type(cache), memory or Memory()
-    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    count, longest = len(prompts), int(lengths.max())
+    count, longest = len(prompts), max(map(len, prompts))
+    wanted = range(count) if wanted is None else wanted
     room = functools.partial(slots_for, batch=count, context=model.config.context)
     size = slots or room(longest + min(steps - 1, _FIRST_ROOM))
     if count == 1:
-        last, held = memory.read(model, prompts[0], size, dtype), memory.cache
+        last, held = memory.read(model, prompts[0], size, dtype), memory
     else:
-        last, held = read_batch(model, prompts, size, dtype, memory)
-        memory = Memory()  # frees the last prompt's cache, unless the caller holds it
-        memory.cache = held
-    tokens, rows = sampler(model.logits(last), key, 0), np.arange(count)
-    yield _read(tokens, rows, count, wanted)  # before the step compiles
+        held = Memory()
+        last, held.cache = read_batch(model, prompts, size, dtype, memory)
+    del memory  # frees the last prompt's cache, unless the caller holds it
+    batch = _Batch(model, prompts, held, sampler.with_key(key), model.logits(last), stops)
 
-    leaves, tree = jax.tree.flatten(model)  # once, not on every call
-    positions = place(jnp.asarray(lengths), model.mesh)
-    for step in range(1, steps):
-        if memory.cache is not held:
+    yield from batch.read(batch.tokens, batch.rows, wanted)  # before the step compiles
+
+    step, unread = 1, []
+    while step < steps:
+        batch.shrink(wanted)
+        run = min(batch.burst, steps - step)
+        made = batch.advance(step, run, slots or room(longest + step + run - 1))
+        unread.append((made, batch.rows))
+        step += run
+        # Single steps keep the device busy with the next while the reader has this one.
+        while len(unread) > (batch.burst == 1 and step < steps):
+            yield from batch.read(*unread.pop(0), wanted)
+
+
+class _Batch:
+    """The sequences that still run.
+
+    Attributes:
+        rows: Their places among the prompts.
+        tokens: The latest token of each, which the cache does not hold yet.
+        burst: Steps in one call. Passing a small model's arrays to a call takes a fifth of a step.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        prompts: Prompts,
+        memory: Memory,
+        draw: Draw,
+        logits: Array,
+        stops: Collection[int],
+    ) -> None:
+        self._model, self._memory, self._cache, self._draw = model, memory, memory.cache, draw
+        self._leaves, self._tree = jax.tree.flatten(model)  # once, not on every call
+        self._count, self._ends = len(prompts), np.array([NOT_FINITE, *stops], np.int32)
+        self._positions = place(jnp.asarray(np.int32([*map(len, prompts)])), model.mesh)
+        self._unfed: list[int] = []
+        self.rows, self.tokens = np.arange(self._count), draw(logits, 0)
+        self.burst = 1
+        if is_compute_bound(model):
+            fitting = _BURST_BYTES // (self._count * sum(leaf.nbytes for leaf in self._leaves))
+            self.burst = min(LONGEST_BURST, 1 << (fitting // 2).bit_length())
+
+    def shrink(self, wanted: Collection[int]) -> None:
+        """Once half the rows have finished, drops all but enough of them for a power of two."""
+        if 0 < 2 * len(wanted) <= len(self.rows) and is_compute_bound(self._model):
+            finished_last = np.argsort(~np.isin(self.rows, list(wanted)), stable=True)
+            kept = finished_last[: 1 << (len(wanted) - 1).bit_length()]
+            self._cache = self._memory.cache = tuple(take_rows(c, kept) for c in self._cache)
+            self.tokens = jnp.asarray(np.asarray(self.tokens)[kept])
+            self._positions = jnp.asarray(np.asarray(self._positions)[kept])
+            self.rows, self.burst = self.rows[kept], 1
+
+    def advance(self, step: int, run: int, slots: int) -> Any:
+        """Takes `run` steps, and returns the tokens that they make."""
+        if self._memory.cache is not self._cache:
             raise ValueError("This answer cannot go on, since a later call has used its memory.")
-        previous, memory.cache = (tokens, rows), ()
-        if not slots and longest + step > held[0].slots:
-            held = grown(model, held, room(longest + step))
-        if wanted and 2 * len(wanted) <= len(rows) and is_compute_bound(model):
-            # The finished rows go last, and all but enough for a power of two are dropped.
-            kept = np.argsort(~np.isin(rows, list(wanted)), stable=True)
-            kept = kept[: 1 << (len(wanted) - 1).bit_length()]
-            held = tuple(take_rows(layer, kept) for layer in held)
-            tokens, positions = (jnp.asarray(np.asarray(a)[kept]) for a in (tokens, positions))
-            rows = rows[kept]
-        # A dwindling batch would not repay compiling the whole step, so it runs block by block.
-        run = _compiled_step if len(rows) == count else _step
-        logits, positions, held = run(tree, leaves, tokens, positions, held)
-        tokens = sampler(logits, key, step, (rows, count))
-        tokens.copy_to_host_async()
-        ready = _read(*previous, count, wanted)
-        memory.tokens.append(int(ready[0]))
-        memory.cache = held
-        if step > 1:
-            yield ready
-    if steps > 1:
-        yield _read(tokens, rows, count, wanted)
+        self._memory.cache = ()  # it is donated, so an interruption must leave none there
+        cache = grown(self._model, self._cache, slots)
+        operands = self._tree, self._leaves, self.tokens, self._positions, cache
+        if self.burst > 1:
+            _, made, self.tokens, self._positions, cache = _burst(
+                *operands, self._draw, self._ends, step, run
+            )
+            made = np.asarray(made)[:run]
+        else:
+            # A dwindling batch would not repay compiling the whole step, so it runs block by block.
+            forward = _compiled_step if len(self.rows) == self._count else _step
+            logits, self._positions, cache = forward(*operands)
+            made = self.tokens = self._draw(logits, step, self.rows, count=self._count)
+            made.copy_to_host_async()
+        self._cache = self._memory.cache = cache
+        return made
+
+    def read(self, made: Any, rows: np.ndarray, wanted: Collection[int]) -> Iterator[np.ndarray]:
+        """Yields each step's tokens, in their rows' places among all the prompts."""
+        for some in np.atleast_2d(np.asarray(made)):
+            tokens = np.zeros(self._count, np.int32)
+            tokens[rows] = some
+            if NOT_FINITE in tokens[list(wanted)]:
+                raise ValueError(
+                    "The model's logits hold NaN or infinity: its weights are damaged, or its "
+                    "activations or cache overflow float16, in which case use bfloat16 or float32."
+                )
+            if self._memory.cache is self._cache:  # a token is held once the next one is made
+                self._memory.tokens += self._unfed
+            self._unfed = [int(tokens[0])]
+            yield tokens
 
 
 def _step(
@@ -93,15 +157,29 @@ def _step(
 _compiled_step = jax.jit(_step, static_argnames="tree", donate_argnames="cache")
 
 
-def _read(
-    tokens: Array, rows: np.ndarray, count: int, wanted: Collection[int] | None
-) -> np.ndarray:
-    """Puts the tokens of the rows that still run in their places among all."""
-    host = np.zeros(count, np.int32)
-    host[rows] = np.asarray(tokens)
-    if NOT_FINITE in (host if wanted is None else host[list(wanted)]):
-        raise ValueError(
-            "The model's logits hold NaN or infinity: its weights are damaged, or its activations "
-            "or cache overflow float16, in which case use bfloat16 or float32."
-        )
-    return host
+@functools.partial(jax.jit, static_argnames="tree", donate_argnames="cache")
+def _burst(
+    tree: Any,
+    leaves: list[Array],
+    tokens: Array,
+    positions: Array,
+    cache: Cache,
+    draw: Draw,
+    ends: Array,
+    step: int,
+    run: int,
+) -> tuple[Any, ...]:
+    """Takes `run` steps, or fewer if every row ends at once."""
+
+    def goes_on(state: tuple[Any, ...]) -> Array:
+        done, _, tokens, *_ = state
+        return (done < run) & ~(tokens[:, None] == ends).any(1).all()
+
+    def one(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        done, made, *operands = state
+        logits, positions, cache = _step(tree, leaves, *operands)
+        tokens = draw(logits, step + done)
+        return done + 1, made.at[done].set(tokens), tokens, positions, cache
+
+    made = jnp.full((LONGEST_BURST, len(tokens)), NOT_FINITE, jnp.int32)
+    return lax.while_loop(goes_on, one, (0, made, tokens, positions, cache))

@@ -128,13 +128,22 @@ def generate_tokens(
     stops = default_stop_tokens(model, tokenizer) if stop_tokens is None else set(stop_tokens)
     for token in stops:
         check_count(token, "A stop token", least=0)
+    stops = {token for token in stops if token < model.config.vocab}
     # The last token is never read back, so it needs no place in the context.
     limits = [min(max_new_tokens, model.config.context + 1 - len(prompt)) for prompt in prompts]
 
     def run() -> Iterator[tuple[int, int]]:
         running = list(range(len(prompts)))
         steps = decode(
-            model, prompts, max(limits), sampler, key, memory, cache=dtype, wanted=running
+            model,
+            prompts,
+            max(limits),
+            sampler,
+            key,
+            memory,
+            cache=dtype,
+            wanted=running,
+            stops=stops,
         )
         for count, tokens in enumerate(steps, 1):
             running[:] = [row for row in running if tokens[row] not in stops]

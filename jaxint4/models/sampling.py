@@ -4,16 +4,19 @@ import dataclasses
 import functools
 import math
 import numbers
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxint4.core.sharding import replicated
 
 NOT_FINITE = -1  # the token for a row whose logits hold NaN or infinity
-Rows = tuple[np.ndarray, int]  # some rows of a batch, and how many it had
+# (float32[rows, vocab], step) -> int32[rows]. Given `rows` and `count=` too, those rows of a batch
+# of `count` draw what they would have in the whole batch.
+Draw = Callable[..., Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +41,11 @@ class Sampler:
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}.")
 
-    def __call__(
-        self, logits: Array, key: Array | None, step: int, kept: Rows | None = None
-    ) -> Array:
-        """float32[batch, vocab] -> int32[batch]. Rows that are `kept` draw as they would have."""
+    def with_key(self, key: Array | None) -> Draw:
+        """Returns a function that is a pytree too, so that it can be an argument under `jit`."""
         if self.temperature == 0:
-            return _likeliest(logits)
-        rows, count = kept or (np.arange(len(logits)), len(logits))
-        settings = float(self.temperature), self.top_k, self.top_p
-        return _draw(logits, key, step, rows, count, *settings)
+            return jax.tree_util.Partial(_likeliest)
+        return jax.tree_util.Partial(_draw, key, float(self.temperature), self.top_k, self.top_p)
 
 
 def check_count(value: object, name: str, least: int) -> None:
@@ -56,21 +55,26 @@ def check_count(value: object, name: str, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, got {value}.")
 
 
+def _likeliest(logits: Array, *_: Any, **__: Any) -> Array:
+    return _largest(logits)
+
+
 @jax.jit
-def _likeliest(logits: Array) -> Array:
+def _largest(logits: Array) -> Array:
     return _first(logits == logits.max(-1, keepdims=True), logits)
 
 
 @functools.partial(jax.jit, static_argnames="count")
 def _draw(
-    logits: Array,
     key: Array,
-    step: int,
-    rows: Array,
-    count: int,
     temperature: float,
     top_k: int | None,
     top_p: float | None,
+    logits: Array,
+    step: int,
+    rows: Array | None = None,
+    *,
+    count: int | None = None,
 ) -> Array:
     weights = jnp.exp((logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30))
     if top_k is not None:
@@ -79,7 +83,8 @@ def _draw(
         weights = _keep_largest(weights, weights, top_p * weights.sum(-1, keepdims=True))
     # One random number a row. Nothing lies after the last candidate, so one always qualifies.
     after = lax.cumsum(weights, axis=1, reverse=True) - weights
-    point = jax.random.uniform(jax.random.fold_in(key, step), (count, 1))[rows]
+    point = jax.random.uniform(jax.random.fold_in(key, step), (count or len(logits), 1))
+    point = point if rows is None else point[rows]
     return _first((weights > 0) & (after <= point * weights.sum(-1, keepdims=True)), logits)
 
 

@@ -66,6 +66,15 @@ def test_a_narrow_cache_is_close_to_exact(path, dtype, bias, window, tolerance, 
     assert np.isnan(broken).all()
 
 
+def test_bfloat16_activations_read_an_8_bit_cache():
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(2, TIME, n, 48)).astype(jnp.bfloat16) for n in (6, 2, 2))
+    at, cache = np.tile(np.arange(TIME), (2, 1)), empty_cache(CONFIG, 2, TIME, "int8")
+    mixed, _ = jax.jit(attend_cached, static_argnums=5)(q, k, v, at, cache, CONFIG)
+    wanted = exact(*map(np.float64, (q, k, v)), CONFIG)
+    assert np.linalg.norm(np.float64(mixed) - wanted) < 0.012 * np.linalg.norm(wanted)
+
+
 def test_an_outlier_in_the_keys_norm_costs_little(make_checkpoint):
     def add_norms(tensors):
         for layer in range(2):

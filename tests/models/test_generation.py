@@ -160,3 +160,17 @@ def test_a_memory_serves_one_model_and_one_answer_at_a_time(int4_model, float_mo
     assert is_greedy(int4_model, IDS[:15], new)
     with pytest.raises(ValueError, match="later call has used its memory"):
         next(paused)
+
+
+def test_bursts_change_no_sample_and_end_at_a_stop_token(int4_model, tokenizer, monkeypatch):
+    def sample(stops=(), **options):
+        found = generate_tokens(
+            int4_model, tokenizer, [IDS[:9]], 20, 1.0, stop_tokens=stops, **options
+        )
+        return [token for _, token in found]
+
+    whole, memory = sample(), Memory()
+    assert sample([whole[10]], memory=memory) == whole[:10]
+    assert memory.tokens == IDS[:9] + whole[:10]
+    monkeypatch.setattr(decoding, "LONGEST_BURST", 1)
+    assert sample() == whole

@@ -22,7 +22,7 @@ ODDS = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
     ],
 )
 def test_frequencies(sampler, weights):
-    tokens = sampler(jnp.asarray(np.tile(np.log(ODDS), (20_000, 1))), jax.random.key(0), 0)
+    tokens = sampler.with_key(jax.random.key(0))(jnp.asarray(np.tile(np.log(ODDS), (20_000, 1))), 0)
     found, expected = np.bincount(tokens, minlength=5) / 20_000, weights / np.sum(weights)
     np.testing.assert_allclose(found, expected, atol=0.012)
     assert not found[expected == 0].any()
@@ -32,7 +32,7 @@ def test_frequencies(sampler, weights):
 def test_one_nan_among_many_logits_is_flagged(sampler):
     logits = np.zeros((2, 8192), np.float32)
     logits[0, 5000], logits[1, 7] = np.nan, 99
-    assert sampler(jnp.asarray(logits), jax.random.key(0), 0).tolist() == [NOT_FINITE, 7]
+    assert sampler.with_key(jax.random.key(0))(jnp.asarray(logits), 0).tolist() == [NOT_FINITE, 7]
 
 
 @pytest.mark.parametrize(

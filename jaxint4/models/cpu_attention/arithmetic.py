@@ -5,7 +5,7 @@ The loops for many queries hold one query in each vector lane, so their matrices
 
 import math
 
-from jaxint4.ops.cpu.ir import F32, I1, I32, Operand, Type, Value, Variable
+from jaxint4.ops.cpu.ir import BF16, F32, I1, I32, Operand, Type, Value, Variable
 
 SLOTS = 32  # keys in one step of the online softmax
 _UNSEEN = -1e30  # finite, so that a block with nothing visible gives no NaN
@@ -40,6 +40,8 @@ def multiply(
     right: tuple[Value, int],
     decay: Operand | None,
     lanes: int,
+    *,
+    paired: bool = False,
 ) -> None:
     """target[rows, columns] = decay * itself + left[rows, depth] @ right[depth, columns].
 
@@ -48,6 +50,7 @@ def multiply(
         left, right: An address, the bytes between rows and, for `left`, those between columns.
         decay: None overwrites the target.
         lanes: In one of the processor's registers.
+        paired: Each four bytes of the factors are two bfloat16 numbers, of neighbouring depths.
     """
     fn, (rows, depth, columns) = target.fn, shape
     kind: Type = F32 * math.gcd(columns, 2 * lanes)
@@ -61,9 +64,29 @@ def multiply(
             corner = left[0] + top * left[1] + i * left[2]
             for r, cell in enumerate(sums):
                 number = (corner + r * left[1]).load(F32).splat(kind.lanes)
-                cell.set(fn.fma(number, vector, cell.get()))
+                cell.set((_add_pairs if paired else fn.fma)(number, vector, cell.get()))
         for home, cell in zip(homes, sums, strict=True):
             home.store(cell.get())
+
+
+def pair(low: Value, high: Value) -> Value:
+    """Rounds finite numbers to bfloat16, two in each lane."""
+    low, high = (part.view(I32) + 0x8000 for part in (low, high))
+    return low >> 16 | high & -0x10000
+
+
+def _add_pairs(left: Value, right: Value, total: Value) -> Value:
+    """For two whole registers."""
+    low, high = (
+        total.fn.call(
+            "llvm.x86.avx512bf16.dpbf16ps.512",
+            F32 * 16,
+            total.shuffle(half),
+            *(factor.shuffle(half).view(BF16) for factor in (left, right)),
+        )
+        for half in (range(16), range(16, 32))
+    )
+    return low.shuffle(range(32), high)
 
 
 def _part(decay: Operand | None, column: Value, kind: Type) -> Operand | None:

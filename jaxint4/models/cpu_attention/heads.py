@@ -65,6 +65,11 @@ class Store:
             head *= self.scale(slot, 1).shuffle([0] * self.dim)
         return head + self.centre(slot) if self.centres else head
 
+    def bfloat16(self, slot: Value) -> Value:
+        if self.dtype == "bfloat16":
+            return self.address(slot).load(I16 * self.dim)
+        return floats.narrow(self.decode(slot), "bfloat16")
+
     def write(self, slot: Value, head: Value) -> None:
         if not self.scales:
             self.address(slot).store(floats.narrow(head, self.dtype))
@@ -90,7 +95,7 @@ class Heads:
     """
 
     def __init__(self, record: Value, config: Attention, types: Types) -> None:
-        self.config, self._types, self.job = config, types, Job(record)
+        self.config, self.types, self.job = config, types, Job(record)
         self.group = config.heads // config.kv_heads
         self._kind = floats.STORAGE[types.activations] * config.head_dim
         self._stride, self._is_quantized = self._kind.size * config.head_dim, types.cache == "int8"
@@ -107,11 +112,11 @@ class Heads:
         return (stop - (self.config.window or stop)).max(0), stop
 
     def cache(self, row: Value, kv_head: Value) -> tuple[Store, Store]:
-        dtype, dim = self._types.cache, self.config.head_dim
+        dtype, dim = self.types.cache, self.config.head_dim
         before = (row * self.config.kv_heads + kv_head) * self.slots
         slot_bytes = *[dim * _element(dtype).size] * 2, 2, 2
         starts = [a + before * size for a, size in zip(self._cache, slot_bytes, strict=False)]
-        if self._types.has_centres:
+        if self.types.has_centres:
             starts.append(self._cache[4] + before // SLOTS_PER_BLOCK * (4 * dim))
         return Store(dtype, dim, *starts[::2]), Store(dtype, dim, *starts[1::2])
 
@@ -122,7 +127,7 @@ class Heads:
     def write_result(self, token: Value, head: Value, mixed: Value, total: Value) -> None:
         share = divide(total.fn.const(F32, 1), total).splat(self.config.head_dim)
         target = self.job.result + (token * self.config.heads + head) * self._stride
-        target.store(floats.narrow(mixed * share, self._types.activations))
+        target.store(floats.narrow(mixed * share, self.types.activations))
 
     def write_cache(self, token: Value, kv_head: Value, start: Value, stop: Value) -> None:
         """Stores the token's key and value, if its position is in this range of slots."""

@@ -1,11 +1,14 @@
 """The loop for many new tokens: an online softmax with one query in each vector lane."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 from jaxint4.models.config import Attention
 from jaxint4.models.cpu_attention import arithmetic
 from jaxint4.models.cpu_attention.arithmetic import SLOTS, Softmax
 from jaxint4.models.cpu_attention.heads import Heads, Store, Types
+from jaxint4.ops.cpu import floats
 from jaxint4.ops.cpu.ir import F32, I32, Function, Value
 from jaxint4.ops.cpu.processor import Processor
 
@@ -31,6 +34,10 @@ def _attend(heads: Heads, task: Value, host: Processor) -> None:
     row, head = task // tiles // config.heads, task // tiles % config.heads
     offset = task % tiles * lanes
     count, start = (heads.time - offset).min(lanes), row * heads.time + offset
+    # Like the model's other products, these take bfloat16 twice as fast. Centres need more digits.
+    paired = host.has_bfloat16_dot and heads.types.activations == "bfloat16"
+    paired &= not heads.types.has_centres
+    multiply = functools.partial(arithmetic.multiply, lanes=host.lanes, paired=paired)
     queries, mixed, scores = (fn.allocate(kind, rows) for rows in (dim, dim, SLOTS))
     block, one = fn.allocate(F32, SLOTS * dim), fn.allocate(F32, max(dim, lanes))
     bounds = fn.allocate(I32, lanes), fn.allocate(I32, lanes)
@@ -39,8 +46,9 @@ def _attend(heads: Heads, task: Value, host: Processor) -> None:
         token = start + lane.min(count - 1)  # spare lanes repeat the last query
         for home, slot in zip(bounds, heads.visible(heads.position(token)), strict=True):
             (home + lane * 4).store(slot.cast("trunc", I32))
-        one.store(heads.query(token, head))
-        with fn.loop(dim) as d:
+        query = heads.query(token, head)
+        one.store(floats.narrow(query, "bfloat16") if paired else query)
+        with fn.loop(dim >> paired) as d:
             (queries + d * pitch + lane * 4).store((one + d * 4).load(F32))
     with fn.loop(dim) as d:
         (mixed + d * pitch).store(fn.const(kind, 0))
@@ -52,24 +60,33 @@ def _attend(heads: Heads, task: Value, host: Processor) -> None:
     )
     keys, values = heads.cache(row, head // heads.group)
 
-    def decode_block(store: Store, base: Value) -> None:
-        with fn.loop(SLOTS) as i:
-            store.prefetch(store.address(base + i + SLOTS))
-            (block + i * (4 * dim)).store(store.decode(base + i))
+    def decode_block(store: Store, base: Value, order: Sequence[int]) -> None:
+        """`order` arranges the channels of two slots, if they are paired."""
+        with fn.loop(SLOTS, 1 + paired) as i:
+            for next_block in range(SLOTS, SLOTS + 1 + paired):
+                store.prefetch(store.address(base + i + next_block))
+            if paired:
+                two = store.bfloat16(base + i).shuffle(order, store.bfloat16(base + i + 1))
+                (block + i * (2 * dim)).store(two)
+            else:
+                (block + i * (4 * dim)).store(store.decode(base + i))
 
     softmax = Softmax(fn.const(kind, 0))
     with fn.loop(stop, SLOTS, first // SLOTS * SLOTS) as base:
-        decode_block(keys, base)
-        shape = SLOTS, dim, lanes
-        arithmetic.multiply(scores, shape, (block, 4 * dim, 4), (queries, pitch), None, host.lanes)
+        decode_block(keys, base, range(2 * dim))
+        depth = dim >> paired
+        multiply(scores, (SLOTS, depth, lanes), (block, 4 * depth, 4), (queries, pitch), None)
         # Most blocks are wholly in sight of every query.
         with fn.when((base < latest_first) | (base + SLOTS > earliest_stop)), fn.loop(SLOTS) as i:
             slot, home = (base + i).cast("trunc", I32).splat(lanes), scores + i * pitch
             home.store(((slot >= firsts) & (slot < stops)).choose(home.load(kind), -math.inf))
         decay = softmax.add(scores)
-        decode_block(values, base)
-        shape = dim, SLOTS, lanes
-        arithmetic.multiply(mixed, shape, (block, 4, 4 * dim), (scores, pitch), decay, host.lanes)
+        if paired:
+            with fn.loop(SLOTS // 2) as i:
+                low, high = ((scores + (i * 2 + j) * pitch).load(kind) for j in range(2))
+                (scores + i * pitch).store(arithmetic.pair(low, high))
+        decode_block(values, base, [d + second for d in range(dim) for second in (0, dim)])
+        multiply(mixed, (dim, SLOTS >> paired, lanes), (block, 4, 4 * dim), (scores, pitch), decay)
 
     scores.store(softmax.total.get())
     with fn.loop(count) as lane:
