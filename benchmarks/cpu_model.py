@@ -1,36 +1,45 @@
 """Times whole models on the CPU beside llama.cpp's Q4_0 and transformers with bitsandbytes.
 
-    taskset -c 0,1 python benchmarks/cpu_model.py [decode] [prompt] [start] [memory] \\
-        [--models 135M 360M 1.7B] [--peers PEERS/bin/python] [--llama-cpp CHECKOUT]
+    taskset -c 0,1 python benchmarks/cpu_model.py [decode] [prompt] [context] [batch] [start] \\
+        [memory] [--models 135M 360M 1.7B] [--peers PEERS/bin/python] [--llama-cpp CHECKOUT]
 
-CHECKOUT is llama.cpp's source, with llama-bench and llama-quantize built natively in build/bin.
-Its converter runs in the peers' environment, which then needs sentencepiece too.
-`taskset` sets the cores for every contender.
-Contenders take turns, and each one's best turn counts.
+CHECKOUT is llama.cpp's source, with llama-batched-bench and llama-quantize in build/bin, built
+natively as Release. Its converter runs in the peers' environment, which then needs sentencepiece.
+`taskset` sets the cores for every contender. They take turns, and each one's best turn counts.
 """
 
 import argparse
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
 
 import jaxint4 as j4
-from jaxint4.models.generation import generate_tokens
+from jaxint4.models.cache import slots_for
+from jaxint4.models.decoding import decode as decode_tokens
+from jaxint4.models.sampling import Sampler
 
 PEER = Path(__file__).parent / "peers" / "model.py"
 COMMAND = (sys.executable, "-m", "jaxint4.cli")
 CORES = len(os.sched_getaffinity(0))
-DEPTH, NEW_TOKENS, PROMPT = 16, 32, 512
-Turn = Callable[[], float]  # runs for a moment, and returns seconds
+Turn = Callable[[], tuple[float, ...]]  # runs for a moment, and returns seconds
+
+
+class Job(NamedTuple):
+    """A turn at it returns the seconds to the first tokens, and those of each later step."""
+
+    batch: int
+    length: int
+    new: int
 
 
 class Bench:
@@ -41,6 +50,7 @@ class Bench:
         patterns = ["*.json", "model*.safetensors", "merges.txt"]
         self.float = snapshot_download(f"HuggingFaceTB/SmolLM2-{size}", allow_patterns=patterns)
         self._servers: dict[str, subprocess.Popen[str]] = {}
+        self._load = functools.cache(j4.load)
 
     def made(self, name: str, *command: Any, after: tuple[str, ...] = ()) -> Path:
         path = self.options.work / f"{self.size}-{name}"
@@ -60,45 +70,78 @@ class Bench:
         quantize = source / "build/bin/llama-quantize", "--pure", "--token-embedding-type", head
         return self.made(f"q4_0-{head}.gguf", *quantize, wide, after=("Q4_0",))
 
-    def ours(self, dtype: str, length: int, new: int, *flags: str) -> Turn:
-        model = j4.load(self.native(*flags), dtype)
-        tokenizer, prompts = j4.Tokenizer(model.files), [range(100, 100 + length)]
+    def ours(
+        self,
+        job: Job,
+        dtype: str = "float32",
+        *flags: str,
+        cache: str | None = None,
+        activations: str | None = None,
+    ) -> Turn:
+        model = self._load(self.native(*flags), dtype)
+        model = j4.with_activations(model, activations) if activations else model
+        options = {"slots": slots_for(job.length + job.new, job.batch), "cache": cache}
 
-        def turn() -> float:
+        def turn(length: int, new: int) -> tuple[float, ...]:
+            prompts = [range(100 + row, 100 + row + length) for row in range(job.batch)]
             times = [time.perf_counter()]
-            tokens = generate_tokens(model, tokenizer, prompts, new, 0.0, stop_tokens=())
-            return seconds(times + [time.perf_counter() for _ in tokens])
+            steps = decode_tokens(model, prompts, new + 1, Sampler(), **options)
+            return seconds(times + [time.perf_counter() for _ in steps])
 
-        turn()  # compiles
-        return turn
+        turn(min(job.length, 256 + 64 + 16), min(job.new, 2))  # compiles each size of chunk
+        return functools.partial(turn, job.length, job.new)
 
-    def transformers(self, dtype: str, length: int, new: int) -> Turn:
+    def transformers(self, job: Job, dtype: str = "bfloat16") -> Turn:
         if dtype not in self._servers:
             command, pipe = [self.options.peers, PEER, "serve", self.float, dtype], subprocess.PIPE
             self._servers[dtype] = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
         server = self._servers[dtype]
 
-        def turn(length: int, new: int) -> float:
-            print(json.dumps([length, new]), file=server.stdin, flush=True)
+        def turn(length: int, new: int) -> tuple[float, ...]:
+            print(json.dumps([job.batch, length, new + 1]), file=server.stdin, flush=True)
             return seconds(json.loads(server.stdout.readline()))
 
-        turn(8, 2)  # loads, and repacks the weights
-        return functools.partial(turn, length, new)
+        turn(8, 1)  # loads, and repacks the weights
+        return functools.partial(turn, job.length, min(job.new, 8))
 
-    def llama_cpp(self, head: str, *test: Any) -> Turn:
-        command = self.options.llama_cpp / "build/bin/llama-bench", "-m", self.gguf(head)
+    def llama_cpp(self, job: Job, head: str = "bf16", cache: str = "f16") -> Turn:
+        batches = ",".join([str(job.batch)] * (2 if job.length == 16 else 1))
+        command = (
+            *(self.options.llama_cpp / "build/bin/llama-batched-bench", "-m", self.gguf(head)),
+            *("-npl", batches, "-npp", job.length, "-ntg", max(job.new, 1), "-t", CORES),
+            *("-c", job.batch * slots_for(job.length + job.new + 1, job.batch), "-fa", "on"),
+            *("-ctk", cache, "-ctv", cache, "--output-format", "jsonl"),
+        )
 
-        def turn() -> float:
-            (result,) = json.loads(run(*command, *test, "-t", CORES, "-r", 2, "-o", "json"))
-            return min(result["samples_ns"]) * 1e-9 / max(result["n_gen"], 1)
+        def turn() -> tuple[float, ...]:
+            laps = [json.loads(line) for line in run(*command).splitlines() if line.startswith("{")]
+            return min(lap["t_pp"] for lap in laps), min(lap["t_tg"] / lap["tg"] for lap in laps)
 
         return turn
 
-    def race(self, title: str, contenders: dict[str, Turn], unit: Callable[[float], str]) -> None:
-        laps = [{n: turn() for n, turn in contenders.items()} for _ in range(self.options.turns)]
+    def race(
+        self, title: str, entries: dict[str, Callable[[], Turn]], unit: Callable[..., str]
+    ) -> None:
+        """Runs those that `--only` names and that are installed."""
+        options = self.options
+        missing = ("llama",) * (not options.llama_cpp) + ("transformers",) * (not options.peers)
+        turns = {
+            name: enter()
+            for name, enter in entries.items()
+            if re.search(options.only, name) and not name.startswith(missing)
+        }
+        laps = [{name: turn() for name, turn in turns.items()} for _ in range(options.turns)]
         print(f"SmolLM2-{self.size}, {title}, on {CORES} core(s)")
-        for name in contenders:
-            print(f"  {name:48}{unit(min(lap[name] for lap in laps))}", flush=True)
+        for name in turns:
+            best = map(min, zip(*(lap[name] for lap in laps), strict=True))
+            print(f"  {name:48}{unit(*best)}", flush=True)
+
+    def race_at(self, job: Job, entries: dict[str, Callable[[], Turn]]) -> None:
+        def unit(first: float, step: float) -> str:
+            rate = f", then {job.batch / step:6.1f} tokens/s" if job.new else ""
+            return f"{first * 1e3:7.0f} ms{rate}"
+
+        self.race(f"{job.batch} x {job.length} tokens of prompt", entries, unit)
 
     def close(self) -> None:
         for server in self._servers.values():
@@ -112,39 +155,60 @@ def run(*command: Any) -> str:
     return done.stdout
 
 
-def seconds(times: list[float]) -> float:
-    """From the start and each token's arrival: the time of a lone token, or of each later one."""
-    return times[1] - times[0] if len(times) == 2 else (times[-1] - times[1]) / (len(times) - 2)
+def seconds(times: list[float]) -> tuple[float, float]:
+    """From the start and each token's arrival: the time of the first, and of each later one."""
+    return times[1] - times[0], (times[-1] - times[1]) / max(len(times) - 2, 1)
 
 
 def decode(bench: Bench) -> None:
-    options, contenders = bench.options, {}
-    for head, flags, theirs in (("16-bit", (), "bf16"), ("8-bit", ("--int8-head",), "q8_0")):
-        contenders[f"jaxint4, {head} head"] = bench.ours("float32", DEPTH, NEW_TOKENS + 1, *flags)
-        if options.llama_cpp:
-            test = "-p", 0, "-n", NEW_TOKENS, "-d", DEPTH
-            contenders[f"llama.cpp Q4_0, {head} head"] = bench.llama_cpp(theirs, *test)
-    if options.peers:
-        contenders["transformers, bitsandbytes"] = bench.transformers("bfloat16", DEPTH, 9)
-    bench.race("decoding", contenders, lambda each: f"{1 / each:7.1f} tokens/s")
+    job = Job(1, 16, 32)
+    entries = {
+        "jaxint4, 16-bit head": lambda: bench.ours(job),
+        "llama.cpp, 16-bit head": lambda: bench.llama_cpp(job),
+        "jaxint4, 8-bit head": lambda: bench.ours(job, "float32", "--int8-head"),
+        "llama.cpp, 8-bit head": lambda: bench.llama_cpp(job, "q8_0"),
+        "transformers": lambda: bench.transformers(job),
+    }
+    bench.race_at(job, entries)
+
+
+def at_each_precision(bench: Bench, job: Job) -> None:
+    entries = {
+        "jaxint4, float32": lambda: bench.ours(job),
+        "jaxint4, bfloat16": lambda: bench.ours(job, "bfloat16"),
+        "jaxint4, int8 activations": lambda: bench.ours(job, "bfloat16", activations="int8"),
+        "llama.cpp": lambda: bench.llama_cpp(job),
+        "transformers": lambda: bench.transformers(job),
+    }
+    bench.race_at(job, entries)
 
 
 def prompt(bench: Bench) -> None:
-    options, contenders = bench.options, {}
-    for dtype in options.types:
-        contenders[f"jaxint4, {dtype}"] = bench.ours(dtype, PROMPT, 1)
-        if options.peers:
-            contenders[f"transformers, bitsandbytes, {dtype}"] = bench.transformers(
-                dtype, PROMPT, 1
-            )
-    bench.race(f"a {PROMPT}-token prompt", contenders, lambda total: f"{total * 1e3:7.0f} ms")
+    at_each_precision(bench, Job(1, 512, 0))
+
+
+def batch(bench: Bench) -> None:
+    for size in bench.options.batches:
+        at_each_precision(bench, Job(size, 32, 16))
+
+
+def context(bench: Bench) -> None:
+    job, rounded = Job(1, bench.options.context - 32, 32), {"activations": "int8", "cache": "int8"}
+    entries = {
+        "jaxint4, float32": lambda: bench.ours(job),
+        "jaxint4, bfloat16": lambda: bench.ours(job, "bfloat16"),
+        "jaxint4, int8 activations and cache": lambda: bench.ours(job, "bfloat16", **rounded),
+        "llama.cpp, f16 cache": lambda: bench.llama_cpp(job),
+        "llama.cpp, q8_0 cache": lambda: bench.llama_cpp(job, cache="q8_0"),
+    }
+    bench.race_at(job, entries)
 
 
 def start(bench: Bench) -> None:
     # Every contender keeps its bytecode, as on a user's second run, however it was installed.
     cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bench.options.work / "pyc")}
 
-    def until_output(*command: Any) -> float:
+    def until_output(*command: Any) -> tuple[float]:
         began, streams = (
             time.perf_counter(),
             {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL},
@@ -155,7 +219,7 @@ def start(bench: Bench) -> None:
             process.communicate()
         if process.returncode:
             sys.exit(f"{command} failed.")
-        return waited
+        return (waited,)
 
     text, python = "The capital of France is", bench.options.peers
     commands = {}
@@ -165,8 +229,11 @@ def start(bench: Bench) -> None:
         packed = bench.made("bitsandbytes", python, PEER, "quantize", bench.float)
         for name, folder in {"4-bit": packed, "float": bench.float}.items():
             commands[f"transformers, {name}"] = python, PEER, "answer", folder, text
-    contenders = {name: functools.partial(until_output, *line) for name, line in commands.items()}
-    bench.race("process start to first token", contenders, lambda total: f"{total:7.2f} s")
+    entries = {
+        name: lambda line=line: functools.partial(until_output, *line)
+        for name, line in commands.items()
+    }
+    bench.race("process start to first token", entries, lambda total: f"{total:7.2f} s")
 
 
 def memory(bench: Bench) -> None:
@@ -184,11 +251,13 @@ def memory(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (decode, prompt, start, memory)}
+    parts = {part.__name__: part for part in (decode, prompt, context, batch, start, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", choices=parts)
     parser.add_argument("--models", nargs="+", default=["135M", "360M", "1.7B"])
-    parser.add_argument("--types", nargs="+", default=["bfloat16", "float32"], help="for prompt")
+    parser.add_argument("--batches", nargs="+", type=int, default=[2, 8, 32])
+    parser.add_argument("--context", type=int, default=8192)
+    parser.add_argument("--only", default="", help="a pattern that contenders' names must hold")
     parser.add_argument("--peers", help="the Python of the peers' environment")
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--turns", type=int, default=3)

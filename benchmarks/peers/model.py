@@ -2,7 +2,7 @@
 
 model.py quantize FLOAT_FOLDER OUT
 model.py answer FOLDER PROMPT       # prints the first token
-model.py serve FOLDER DTYPE         # times each request on stdin: [prompt, new tokens]
+model.py serve FOLDER DTYPE         # times each request on stdin: [batch, prompt, new tokens]
 """
 
 import json
@@ -44,8 +44,8 @@ class Clock(list):
 def serve(folder: str, dtype: str) -> None:
     model = quantize(folder, "", dtype)
     for line in sys.stdin:
-        (length, new), clock = json.loads(line), Clock()
-        prompt = torch.arange(100, 100 + length)[None]
+        (batch, length, new), clock = json.loads(line), Clock()
+        prompt = torch.arange(100, 100 + length).repeat(batch, 1)
         model.generate(prompt, min_new_tokens=new, max_new_tokens=new, streamer=clock)
         print(json.dumps(clock), flush=True)
 
