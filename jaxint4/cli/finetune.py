@@ -19,6 +19,7 @@ from jaxint4.core.adapters import add_lora
 from jaxint4.core.format import NF4
 from jaxint4.finetune.batches import Batches, pack_all
 from jaxint4.finetune.examples import read_examples, split
+from jaxint4.finetune.run_folder import CHECKPOINTS, newest_checkpoint
 from jaxint4.models.tokenizer import Tokenizer
 
 
@@ -56,8 +57,7 @@ def finetune(
     as_json: options.Json = False,
 ) -> None:
     """Train adapters on a 4-bit base. A float model is rounded to NF4 first."""
-    from jaxint4.finetune import state  # Optax is slow to import
-    from jaxint4.finetune.trainer import CHECKPOINTS, Trainer
+    from jaxint4.finetune.trainer import Trainer  # Optax is slow to import
 
     if not 0 < learning_rate < math.inf:
         raise ValueError(f"--learning-rate must be positive and finite, got {learning_rate}.")
@@ -112,8 +112,8 @@ def finetune(
         scored = pack_all(scoring) if scoring else None
         model = trainer.fit(batches, held_out=scored, evaluate_every=max(100, batches.steps // 10))
     except KeyboardInterrupt:
-        if saved := state.checkpoints(out / CHECKPOINTS):
-            note(f"Stopped, with a checkpoint at {saved[-1].name}. Add --resume to go on.")
+        if saved := newest_checkpoint(out):
+            note(f"Stopped, with a checkpoint at {saved.name}. Add --resume to go on.")
         raise
     write_adapter(model, out, source, overwrite=True)
 

@@ -27,6 +27,8 @@ def describe(record: Record) -> str:
         "held_out_loss": "held-out loss {:.3f}",
         "tokens_per_second": "{:,.0f} tokens/s",
     }
+    if "tokens_per_second" not in record:
+        forms["seconds"] = "{:.3g} s a step"
     return ", ".join(form.format(record[name]) for name, form in forms.items() if name in record)
 
 

@@ -22,7 +22,7 @@ def on_mesh(tree: Any, mesh: Mesh | None) -> Any:
 
 
 def shardings(tree: Any) -> Any:
-    """For `out_shardings`: a state that stays put runs the same program, resumed or not."""
+    """Where a tree lies on a mesh. A state that stays put runs the same program, resumed or not."""
     return jax.tree.map(lambda leaf: leaf.sharding, tree) if mesh_of(tree) else None
 
 

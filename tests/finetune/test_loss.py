@@ -6,8 +6,9 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4.finetune.batches import pack
+from jaxint4.finetune.cross_entropy import cross_entropy
 from jaxint4.finetune.examples import Example
-from jaxint4.finetune.loss import cross_entropy, next_token_loss
+from jaxint4.finetune.loss import next_token_loss
 
 RNG = np.random.default_rng(0)
 

@@ -1,0 +1,143 @@
+"""Compiling work on every adapter, such as an optimizer's step, once for all the layers.
+
+XLA spends tens of milliseconds on each array of such a function: 39 s for Adam on a 32-layer model
+on a GPU. So the function is traced whole, cut into what each layer does alone and what they share,
+such as a global norm, and pieces that are alike run the same compiled code. However it is cut, the
+operations are the same, so this holds for any optimizer.
+"""
+
+import collections
+import functools
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from jaxint4.core.paths import path_name
+
+
+class _Piece(NamedTuple):
+    run: Callable[..., list[Any]]
+    inputs: list[Var]
+    outputs: list[Var]
+
+
+def in_pieces(fn: Callable[..., Any], donate: bool = False) -> Callable[..., Any]:
+    """Like `jax.jit`. The first argument's paths, up to their first number, name the layers.
+
+    Example:
+        >>> halve = in_pieces(lambda tree: [x / sum(tree).max() for x in tree])
+        >>> [x.tolist() for x in halve([jnp.ones(2), jnp.ones(2)])]
+        [[0.5, 0.5], [0.5, 0.5]]
+    """
+    plans: dict[Hashable, Callable[[list[Any]], Any]] = {}
+
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        if (kind := (structure, *map(jax.typeof, leaves))) not in plans:
+            plans[kind] = _plan(fn, args, donate)
+        return plans[kind](leaves)
+
+    return call
+
+
+def _plan(fn: Callable[..., Any], args: Any, donate: bool) -> Callable[[list[Any]], Any]:
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+    paths = (path_name(path) for path, _ in jax.tree.leaves_with_path(args[0]))
+    layers = [re.sub(r"(?<=\d)\D.*|^\D*$", "", path) for path in paths]
+    groups = _cut(jaxpr.eqns, dict(zip(jaxpr.invars, layers, strict=False)))
+
+    # Going backwards, `needed` holds what is still to be read.
+    pieces, needed = list[_Piece](), set(_variables(jaxpr.outvars))
+    compiled: dict[Hashable, Any] = {}
+    spare = {*jaxpr.invars} if donate else set()
+    spare |= {var for eqn in jaxpr.eqns for var in eqn.outvars}
+    for eqns in reversed(groups):
+        made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
+        read = dict.fromkeys(var for eqn in eqns for var in _variables(eqn.invars))
+        inputs, outputs = [v for v in read if v not in made], [v for v in made if v in needed]
+        given = _donations(inputs, outputs, lambda var: var in spare and var not in needed)
+        if (key := (_form(eqns, inputs, outputs), given)) not in compiled:
+            part = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=eqns)
+            compiled[key] = _compiled(fn, part, given)
+        pieces.insert(0, _Piece(compiled[key], inputs, outputs))
+        needed.update(inputs)
+
+    def run(leaves: list[Any]) -> Any:
+        values = dict(
+            zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *leaves], strict=True)
+        )
+        for piece in pieces:
+            found = piece.run(*(values[var] for var in piece.inputs))
+            values.update(zip(piece.outputs, found, strict=True))
+        # An array that is returned twice could not be donated to the next call.
+        results, seen = [], set[Var]()
+        for var in jaxpr.outvars:
+            if isinstance(var, Literal):
+                results.append(jnp.asarray(var.val, var.aval.dtype))
+            else:
+                results.append(jnp.copy(values[var]) if var in seen else values[var])
+                seen.add(var)
+        return structure.unflatten(results)
+
+    return run
+
+
+def _cut(eqns: Sequence[Any], layer_of: dict[Var, str]) -> list[list[Any]]:
+    """Groups equations by layer and by stage, in an order that they can run in."""
+    own: list[set[str]] = []
+    for eqn in eqns:  # arrays keep their layer; a scalar may be meant for all
+        own.append({layer_of[var] for var in _variables(eqn.invars) if var in layer_of})
+        if len(own[-1]) == 1:
+            layer_of |= {var: min(own[-1]) for var in eqn.outvars if var.aval.shape}
+
+    # The rest goes to the layer that reads it, if only one does. All is done as late as it can be.
+    readers: dict[Var, set[tuple[int, str | None]]] = collections.defaultdict(set)
+    groups: dict[tuple[int, str | None], list[Any]] = collections.defaultdict(list)
+    for eqn, layers in zip(reversed(eqns), reversed(own), strict=True):
+        later = set().union(*(readers[var] for var in eqn.outvars))
+        wanted = layers or {layer for _, layer in later}
+        layer = next(iter(wanted)) if len(wanted) == 1 else None
+        stage = min((stage - (other != layer) for stage, other in later), default=0)
+        groups[stage, layer].append(eqn)
+        for var in _variables(eqn.invars):
+            readers[var].add((stage, layer))
+    return [groups[place][::-1] for place in sorted(groups, key=lambda place: place[0])]
+
+
+def _donations(
+    inputs: list[Var], outputs: list[Var], is_spare: Callable[[Var], bool]
+) -> tuple[int, ...]:
+    """The places of the spare inputs whose memory an output can take over."""
+    room, places = collections.Counter(var.aval for var in outputs), []
+    for place, var in enumerate(inputs):
+        if np.shape(var.aval) and room[var.aval] and is_spare(var):
+            room[var.aval] -= 1
+            places.append(place)
+    return tuple(places)
+
+
+def _form(eqns: list[Any], inputs: list[Var], outputs: list[Var]) -> Hashable:
+    """Equal for two pieces only if they compute the same."""
+    numbers = {var: n for n, var in enumerate([*inputs, *(v for e in eqns for v in e.outvars)])}
+
+    def operand(var: Any) -> Hashable:
+        return var.aval, np.asarray(var.val).tobytes() if isinstance(var, Literal) else numbers[var]
+
+    steps = ((e.primitive, *e.params.items(), *map(operand, e.invars)) for e in eqns)
+    return *steps, tuple(numbers[var] for var in outputs)
+
+
+def _compiled(fn: Any, jaxpr: Any, donated: tuple[int, ...]) -> Callable[..., list[Any]]:
+    run: Any = functools.partial(jax.core.eval_jaxpr, jaxpr, [])
+    run.__name__ = getattr(fn, "__name__", "piece")  # for profiles
+    return jax.jit(run, donate_argnums=donated)
+
+
+def _variables(operands: Sequence[Any]) -> list[Var]:
+    return [var for var in operands if not isinstance(var, Literal)]

@@ -1,0 +1,108 @@
+"""One step of training: the gradient over a window of batches, and the optimizer's update."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxint4.finetune import spread
+from jaxint4.finetune.loss import weighted_mean
+from jaxint4.finetune.objective import Carried, Objective
+from jaxint4.finetune.pieces import in_pieces
+from jaxint4.finetune.state import Record, State
+
+
+class Diverged(ValueError):
+    """The loss or its gradient stopped being finite."""
+
+
+class Gathered(NamedTuple):
+    """What a window of batches gave. `total` is the sum of their gradients times their weights."""
+
+    total: Any
+    weight: float
+    carried: Carried
+    record: Record
+
+
+class Steps:
+    """Takes a state forward. Each of its methods raises `Diverged` on a NaN."""
+
+    def __init__(
+        self, objective: Objective, optimizer: optax.GradientTransformation, seed: int, mesh: Any
+    ) -> None:
+        self._objective, self._seed, self._mesh = objective, seed, mesh
+        self._optimizer = optax.with_extra_args_support(optimizer)
+        self._update = in_pieces(self._updated, donate=True)
+        self._add, self._norm = in_pieces(_add, donate=True), in_pieces(optax.tree.norm)
+
+    def first_state(self) -> State:
+        # Copies, since steps overwrite them in place.
+        trainable = spread.on_mesh(jax.tree.map(jnp.copy, self._objective.start), self._mesh)
+        held = jax.tree.map(jnp.array, self._optimizer.init(trainable))
+        return State(trainable, spread.on_mesh(held, self._mesh))
+
+    def gather(self, now: State, window: tuple[Any, ...]) -> Gathered:
+        total, scores, carried = None, [], now.carried
+        for index, batch in enumerate(spread.side_by_side(window, self._mesh), now.batches):
+            key = jax.random.fold_in(jax.random.key(self._seed), index)
+            score, gradient, carried = self._objective.gradient(now.trainable, carried, batch, key)
+            total = gradient if total is None else self._add(total, gradient)
+            scores.append(score)
+        weight = sum(float(score.weight) for score in scores)
+        record: Record = {"step": now.step + 1}
+        if tokens := sum(map(_tokens, window)):
+            record["tokens"] = tokens
+        if weight:
+            record["loss"] = weighted_mean(scores)
+            record["gradient_norm"] = float(self._norm(total)) / weight
+            _check_finite(now, record["loss"] + record["gradient_norm"])
+        return Gathered(total, weight, carried, record)
+
+    def apply(self, now: State, found: Gathered) -> State:
+        """Returns the state one step on. The arrays of `now` and `found` are used up."""
+        trained = now.trainable, now.optimizer
+        if found.weight:
+            placed = spread.shardings(trained)
+            trained = self._update(found.total, *trained, found.weight, found.record["loss"])
+            trained = jax.block_until_ready(jax.device_put(trained, placed) if placed else trained)
+        changes = {"trainable": trained[0], "optimizer": trained[1], "carried": found.carried}
+        return dataclasses.replace(now, step=now.step + 1, **changes)
+
+    def scores(self, now: State, batches: Iterable[Any]) -> list[tuple[Any, Any]]:
+        key = jax.random.key(self._seed)
+        scores = [self._objective.score(now.trainable, now.carried, b, key) for b in batches]
+        losses = [loss for loss, weight in scores if weight]
+        _check_finite(now, sum(map(float, [self._norm(now.trainable), *losses])))
+        return list(scores)
+
+    def _updated(self, total: Any, trainable: Any, held: Any, weight: Array, loss: Array) -> Any:
+        gradient = jax.tree.map(lambda g: g / weight, total)
+        updates, held = self._optimizer.update(gradient, held, trainable, value=loss)
+        return optax.apply_updates(trainable, updates), held
+
+
+def _add(total: Any, more: Any) -> Any:
+    return jax.tree.map(jnp.add, total, more)
+
+
+def _check_finite(now: State, number: float) -> None:
+    if not math.isfinite(number):
+        raise Diverged(
+            f"The loss or its gradient is NaN or infinite after step {now.step}, so training "
+            "stopped. Lower the learning rate, or check the data."
+        )
+
+
+def _tokens(batch: Any) -> int:
+    """What a language model's batch holds, padding aside; 0 for a batch of another kind."""
+    if isinstance(batch, Mapping) and "tokens" in batch:
+        return int(np.count_nonzero(batch.get("segments", 0)) or np.size(batch["tokens"]))
+    is_tokens = np.ndim(batch) == 2 and batch.dtype.kind in "iu" if hasattr(batch, "dtype") else 0
+    return batch.size if is_tokens else 0
