@@ -1,7 +1,8 @@
 """Measures fine-tuning and merging on the CPU, beside PEFT.
 
     taskset -c 0 python benchmarks/finetune.py [speed] [loss] [merge] [memory] --data FOLDER \\
-        [--peers PEERS/bin/python] [--model 135M] [--task e2e|gsm8k] [--format NF4] [--steps 60]
+        [--peers PEERS/bin/python] [--model 135M] [--task e2e|gsm8k] [--format NF4] [--steps 60] \\
+        [--seed 0]
 
 FOLDER holds e2e-dev.csv, gsm8k-train.jsonl and wikitext2-test.txt. Everyone trains rank 16, alpha
 32, on batches of 8 examples with Adam at 2e-4. Times are CPU seconds, so use one core.
@@ -19,12 +20,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 from huggingface_hub import snapshot_download
+from safetensors.numpy import save_file
 
 import jaxint4 as j4
 from jaxint4.core.adapters import without_lora
+from jaxint4.core.lora import is_lora
+from jaxint4.core.trees import named_leaves
 from jaxint4.finetune.batches import pack_all
 from jaxint4.finetune.examples import Example, split
 from jaxint4.finetune.loss import in_training_dtype, mean_loss
@@ -38,7 +43,7 @@ OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(RATE))
 class Peer:
     """PEFT in a process of its own."""
 
-    def __init__(self, bench: "Bench", *modes: str) -> None:
+    def __init__(self, bench: "Bench", *modes: str | Path) -> None:
         command, pipe = [bench.options.peers, PEER, bench.folder, *modes], subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
 
@@ -61,12 +66,13 @@ class Bench:
         self.batches = j4.Batches(self.training, BATCH, steps=options.steps)
 
     def untrained(self) -> Any:
-        return j4.add_lora(j4.load(self.folder, format=getattr(j4, self.options.format)))
+        base = j4.load(self.folder, format=getattr(j4, self.options.format))
+        return j4.add_lora(base, key=jax.random.key(self.options.seed))
 
     def trained(self) -> Any:
         """Trains on first use, and keeps the result."""
         o = self.options
-        if not (path := o.work / f"{o.model}-{o.task}-{o.format}-{o.steps}").exists():
+        if not (path := o.work / f"{o.model}-{o.task}-{o.format}-{o.steps}-{o.seed}").exists():
             model, start = self.untrained(), time.process_time()
             j4.save(j4.Trainer(model, OPTIMIZER).fit(self.batches), path)
             print(f"{o.steps} steps took {time.process_time() - start:.0f} s")
@@ -108,12 +114,24 @@ def speed(bench: Bench) -> None:
 
 
 def loss(bench: Bench) -> None:
-    ours = mean_loss(in_training_dtype(bench.trained()), pack_all(bench.held_out))
-    peer, held = Peer(bench, "nf4", "padded", "plain"), bench.held_out
+    """Both start from the same factors and read the same examples. Each rounds its own base."""
+    held, tuned = bench.held_out, in_training_dtype(bench.trained())
+    before, after = (mean_loss(one, pack_all(held)) for one in (without_lora(tuned), tuned))
+    print(f"held-out loss: jaxint4 {before:.4f} -> {after:.4f}", flush=True)
+    if not bench.options.peers:
+        return
+    leaves, start = named_leaves(bench.untrained()), bench.options.work / "start.safetensors"
+    save_file({x.names[0]: np.asarray(x.value.a) for x in leaves if is_lora(x.value)}, start)
+    peer = Peer(bench, "nf4", "packed", "plain", start)
+
+    def score() -> float:
+        total = sum(peer(held[at : at + BATCH], None)[1] for at in range(0, len(held), BATCH))
+        return total / sum(example.mask.sum() for example in held)
+
+    before = score()
     for examples in bench.steps():
         peer(examples)
-    total = sum(peer(held[at : at + BATCH], None)[1] for at in range(0, len(held), BATCH))
-    print(f"held-out loss: jaxint4 {ours:.4f}, PEFT {total / sum(e.mask.sum() for e in held):.4f}")
+    print(f"held-out loss: PEFT {before:.4f} -> {score():.4f}")
 
 
 def merge(bench: Bench) -> None:
@@ -159,11 +177,12 @@ def main() -> None:
     parser.add_argument("--task", default="e2e", choices=TASKS)
     parser.add_argument("--format", default="NF4", choices=["NF4", "INT4"])
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--seed", type=int, default=0, help="for the adapters' start")
     parser.add_argument("--turns", type=int, default=5, help="steps timed for speed")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "jaxint4-tuned"))
     options = parser.parse_args()
-    if not options.peers and {"speed", "loss"} & set(options.parts):
-        sys.exit("speed and loss need --peers.")
+    if not options.peers and "speed" in options.parts:
+        sys.exit("speed needs --peers.")
     bench = Bench(options)
     for name in filter(options.parts.__contains__, parts):
         parts[name](bench)

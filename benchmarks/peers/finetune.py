@@ -1,7 +1,8 @@
 """PEFT, for `finetune.py`. Runs in the peers' environment.
 
-    finetune.py FOLDER nf4|dense padded|packed plain|remat
+    finetune.py FOLDER nf4|dense padded|packed plain|remat [START]
 
+START is a safetensors file with each layer's first factor [in, rank], by jaxint4's path.
 Each line on stdin is [learning rate, [[tokens, first target], ...]]; a rate of null only scores.
 Each answer is [CPU seconds, summed loss, peak resident bytes].
 """
@@ -13,6 +14,7 @@ import time
 
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -34,6 +36,14 @@ def load(folder: str, base: str, remat: bool) -> torch.nn.Module:
     return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 
 
+def start_from(model: torch.nn.Module, path: str) -> None:
+    factors = load_file(path)
+    for name, factor in model.named_parameters():
+        if "lora_A" in name:
+            index, _, layer = name.partition("layers.")[2].split(".")[:3]
+            factor.data.copy_(factors[f"layers/{index}/{layer}/kernel"].T)
+
+
 def collate(examples: list, packed: bool) -> dict[str, torch.Tensor]:
     ids = [torch.tensor(tokens) for tokens, _ in examples]
     labels = [torch.tensor([IGNORED] * first + tokens[first:]) for tokens, first in examples]
@@ -48,8 +58,10 @@ def collate(examples: list, packed: bool) -> dict[str, torch.Tensor]:
     }
 
 
-def serve(folder: str, base: str, batching: str, memory: str) -> None:
+def serve(folder: str, base: str, batching: str, memory: str, first: str | None = None) -> None:
     model = load(folder, base, memory == "remat").train()
+    if first:
+        start_from(model, first)
     factors = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(factors, weight_decay=0.0, fused=True)
     for line in sys.stdin:
