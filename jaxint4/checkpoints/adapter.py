@@ -3,16 +3,17 @@
 It is a native checkpoint of the kind "adapter". Nothing in it comes from the training data.
 """
 
+import contextlib
 import dataclasses
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxint4.checkpoints import native, tensors
+from jaxint4.checkpoints import native, structure, tensors
+from jaxint4.checkpoints.checks import adapts
 from jaxint4.checkpoints.foreign import packed
 from jaxint4.checkpoints.source import Source
 from jaxint4.core.array import is_quantized
@@ -58,7 +59,8 @@ def write(model: Model, folder: Path, base: Source) -> None:
     fmt = None if is_rounded(base) else kernel_format(model)
     files = _files_digest(base) if fmt else None
     fields = Adapter(weights, str(base), None, fingerprint(model), files)
-    native.write(vars(fields) | {"format": fmt and dataclasses.asdict(fmt)}, folder, KIND)
+    described = vars(fields) | {"format": fmt and structure.describe_format(fmt)}
+    native.write(described, folder, KIND, version=2 if fmt and fmt != fmt.plain else 1)
     if is_leader():
         model.files.write(folder)
 
@@ -67,17 +69,22 @@ def read(source: Source) -> Adapter:
     if not is_adapter(source):
         raise ValueError(f"{source} is not an adapter's folder.")
     fields = native.read_tree(source, native.read_manifest(source))
-    return Adapter(**fields | {"format": fields["format"] and Format(**fields["format"])})
+    match fields:
+        case {"weights": dict(weights), "base": str(), "format": dict() | None as fmt} if weights:
+            if all(isinstance(path, str) and is_lora(lora) for path, lora in weights.items()):
+                with contextlib.suppress(TypeError):
+                    return Adapter(**fields | {"format": fmt and Format(**fmt)})
+    raise ValueError(f"{source} is damaged: its {native.MANIFEST} does not describe an adapter.")
 
 
 def is_adapter(source: Source) -> bool:
-    return _has_manifest(source) and native.read_manifest(source).kind == KIND
+    return source.has(native.MANIFEST) and native.read_manifest(source).kind == KIND
 
 
 def is_rounded(source: Source) -> bool:
     """Whether a checkpoint holds quantized weights."""
-    if _has_manifest(source):
-        return '"quantized":' in json.dumps(native.read_manifest(source).tree)
+    if manifest := native.find_manifest(source):
+        return "quantized" in structure.keys_in(manifest.tree)
     return packed.read_settings(source) is not None
 
 
@@ -102,8 +109,7 @@ def attach(model: Model, weights: dict[str, LoraArray]) -> Model:
     """Puts each adapter on the weight at its path."""
     model = model.untied() if weights.keys() & TABLES else model
     found = {leaf.names[0]: leaf.value for leaf in named_leaves(model)}
-    shapes = {path: (w.a.shape[0], w.b.shape[1]) for path, w in weights.items()}
-    if odd := [path for path in shapes if np.shape(found.get(path, 0)) != shapes[path]]:
+    if odd := [path for path, lora in weights.items() if not adapts(lora, found.get(path))]:
         raise ValueError(f"The adapter and the model disagree about {list_names(odd)}.")
     if taken := [path for path in weights if is_lora(found[path])]:
         raise ValueError(f"These weights have adapters already: {list_names(taken)}.")
@@ -123,6 +129,8 @@ def fingerprint(tree: Any) -> str:
         weight, digest = base_of(leaf.value), hashlib.sha256()
         if is_quantized(weight):
             weight = weight.with_layout("panels")
+            if weight.format.rotation:
+                digest.update(f"rotation {weight.format.rotation}".encode())
         elif np.ndim(weight) == 1 and jax.dtypes.issubdtype(weight.dtype, np.floating):
             weight = np.asarray(weight, np.float32)  # norms take the activations' type
         for array in jax.tree.leaves(weight):
@@ -131,14 +139,13 @@ def fingerprint(tree: Any) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def _has_manifest(source: Source) -> bool:
-    return (source.folder / native.MANIFEST).exists()
-
-
 def _files_digest(source: Source) -> str:
+    patterns = native.MANIFEST, *tensors.PATTERNS
+    paths = [path for pattern in patterns for path in sorted(source.folder.glob(pattern))]
+    if not source.has(native.MANIFEST):  # an index may give its shards any names
+        paths += tensors.find_shards(source)
     digest = hashlib.sha256()
-    for pattern in (native.MANIFEST, *tensors.PATTERNS):
-        for path in sorted(source.folder.glob(pattern)):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+    for path in filter(Path.is_file, dict.fromkeys(paths)):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

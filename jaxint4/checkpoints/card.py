@@ -3,17 +3,19 @@
 import collections
 import dataclasses
 import json
+import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxint4.checkpoints.source import HUB_ID
+from jaxint4.checkpoints.source import HUB_ID, MOST_SETTINGS_BYTES
 from jaxint4.core.array import is_quantized
 from jaxint4.core.lora import base_of, is_lora
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.decoder import Model
+from jaxint4.models.files import parse_json
 
 NAMES = "README.md", "jaxint4-card.md"  # the second, where the first is someone else's
 _RECORD = "jaxint4: "
@@ -33,6 +35,18 @@ class Card:
     base: str | None = None
     method: str | None = None
     quality: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.base, os.PathLike):
+            object.__setattr__(self, "base", os.fspath(self.base))
+        if not all(isinstance(text, str | None) for text in (self.base, self.method)):
+            raise TypeError(
+                f"A card's base and method are text; got {self.base!r}, {self.method!r}."
+            )
+        if not isinstance(self.quality, Mapping) or not all(
+            isinstance(name, str) and hasattr(x, "__float__") for name, x in self.quality.items()
+        ):
+            raise TypeError(f"A card's quality maps names to numbers; got {self.quality!r}.")
 
 
 def render(card: Card, model: Model, layout: str, notes: Sequence[str] = ()) -> str:
@@ -76,12 +90,12 @@ def read(folder: Path) -> Card | None:
     for path in filter(is_ours, (folder / name for name in NAMES)):
         for line in path.read_text("utf-8").splitlines():
             if line.startswith(_RECORD):
-                return Card(**json.loads(line.removeprefix(_RECORD)))
+                return Card(**parse_json(line.removeprefix(_RECORD).encode(), path))
     return None
 
 
 def is_ours(path: Path) -> bool:
-    if not path.is_file():
+    if not path.is_file() or path.stat().st_size > MOST_SETTINGS_BYTES:
         return False
     data, length = path.read_bytes(), len(_SEAL.format(0))
     return data[-length:] == _SEAL.format(zlib.crc32(data[:-length])).encode()

@@ -25,7 +25,7 @@ def checksums(arrays: Sequence[Any]) -> list[int]:
         own = np.array([share_of(arrays[i]) for i in spread], np.uint32)
         for i, shares in zip(spread, process_allgather(own).T, strict=True):
             found[i] = joined(shares, arrays[i].nbytes)
-    return [found[i] if i in found else zlib.crc32(_bytes(a)) for i, a in enumerate(arrays)]
+    return [found[i] if i in found else zlib.crc32(memory_of(a)) for i, a in enumerate(arrays)]
 
 
 def share_of(array: Any) -> int:
@@ -48,7 +48,7 @@ def _remainder(piece: np.ndarray, index: tuple[slice, ...], shape: tuple[int, ..
     corner = sum((at.start or 0) * step for at, step in zip(index, steps, strict=True))
     total = end = 0
     for at in np.ndindex(piece.shape[:cut]):
-        run = _bytes(piece[at])
+        run = memory_of(piece[at])
         last, end = (
             end,
             corner + sum(i * step for i, step in zip(at, steps, strict=False)) + len(run),
@@ -57,7 +57,7 @@ def _remainder(piece: np.ndarray, index: tuple[slice, ...], shape: tuple[int, ..
     return _times(total, _shift(piece.itemsize * math.prod(shape) - end))
 
 
-def _bytes(array: Any) -> memoryview:
+def memory_of(array: Any) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 

@@ -1,26 +1,36 @@
 """The float layout that transformers reads and writes."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
+from jaxint4.checkpoints import sharded
 from jaxint4.checkpoints.names import module_name, tensor_name
+from jaxint4.checkpoints.shards import write_tensors
 from jaxint4.checkpoints.source import Source
-from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors, write_tensors
+from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
 from jaxint4.core.array import is_quantized
+from jaxint4.core.format import Format
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees import dequantize, named_leaves
 from jaxint4.models.decoder import Model
 
+# Takes a path, and optionally the format that a float weight will be given.
+Reader = Callable[..., Any]
 
-def open_weights(source: Source, shapes: dict[str, tuple[int, ...]]) -> Callable[[str], np.ndarray]:
+
+def open_weights(
+    source: Source, shapes: dict[str, tuple[int, ...]], mesh: Mesh | None = None
+) -> Reader:
     """Checks the files against the shape wanted at each path, and returns a reader of paths."""
     tensors = Tensors(source)
     check_tensors(tensors, source, specs(shapes))
-    return lambda path: read(tensors, path)
+    return functools.partial(read, tensors, mesh)
 
 
 def specs(shapes: dict[str, tuple[int, ...]]) -> dict[str, Spec]:
@@ -30,7 +40,9 @@ def specs(shapes: dict[str, tuple[int, ...]]) -> dict[str, Spec]:
     }
 
 
-def read(tensors: Tensors, path: str) -> np.ndarray:
+def read(tensors: Tensors, mesh: Mesh | None, path: str, fmt: Format | None = None) -> Any:
+    if mesh:
+        return sharded.read_floats(tensors, path, fmt, mesh)
     tensor = tensors[tensor_name(path)]
     return tensor.T if path.endswith("kernel") else tensor
 

@@ -1,18 +1,17 @@
 """Writing a checkpoint into a folder so that a failure loses nothing."""
 
 import contextlib
+import errno
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxint4.checkpoints import card, native, tensors
+from jaxint4.checkpoints import card, native, swap, tensors
 from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.core.processes import is_leader, wait_for_all
 from jaxint4.models import files
 
-_STAGING, _LOCK = ".jaxint4-saving", ".jaxint4-lock"
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _FOREIGN = (*packed.SIDE_FILES, peft.CONFIG, peft.WEIGHTS, peft.BASE)
 _OWN = (*files.NAMES, *tensors.PATTERNS, native.ARRAYS, native.MANIFEST, *_FOREIGN)
 _WEIGHTS = (tensors.SINGLE, tensors.INDEX, native.MANIFEST, peft.WEIGHTS)
@@ -32,7 +31,8 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise NotADirectoryError(f"{nearest} is a file, and a checkpoint needs a folder.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise PermissionError(f"{nearest} is not writable.")
-    if not overwrite and {path.name for path in folder.glob("*")} - {_STAGING, _LOCK}:
+    swap.recover(folder)
+    if not overwrite and {path.name for path in folder.glob("*")} - {swap.WORK, swap.LOCK}:
         raise FileExistsError(
             f"{folder} is not empty. Choose another folder, or replace the checkpoint in it with "
             "overwrite=True (--force)."
@@ -55,64 +55,36 @@ def check_apart(folder: Path, source: Path) -> None:
 def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     """Gives an empty folder whose entries, once all are written, move into `folder`.
 
-    It lies inside `folder`, which may be a mount point or someone's working directory. The
-    processes of a job must all see the same `folder`, and all come here.
+    The processes of a job must all see the same `folder`, and all come here.
     """
     check_destination(folder, overwrite)
     wait_for_all("checked")
     with _staged(folder, overwrite) if is_leader() else contextlib.nullcontext():
         wait_for_all("staged")
-        if not (folder / _STAGING).is_dir():
+        if not swap.staging(folder).is_dir():
             raise FileNotFoundError(f"{folder} must be on a file system that all processes share.")
-        yield folder / _STAGING
+        yield swap.staging(folder)
         wait_for_all("written")
     wait_for_all("saved")
 
 
 @contextlib.contextmanager
 def _staged(folder: Path, overwrite: bool) -> Iterator[None]:
-    import filelock
-
-    created, staging = not folder.exists(), folder / _STAGING
-    folder.mkdir(parents=True, exist_ok=True)
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise FileExistsError(f"Another save to {folder} is under way.") from None
-    with lock:
-        try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with swap.opened(folder):
             check_destination(folder, overwrite)
-            shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
-            staging.mkdir()
+            (staging := swap.staging(folder)).mkdir(parents=True)
             yield
-            _flush(staging)
-            _swap(staging, folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                (folder / _LOCK).unlink()
-                if created:
-                    folder.rmdir()  # succeeds only if the save left nothing
-
-
-def _flush(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-
-
-def _swap(staging: Path, folder: Path) -> None:
-    """The old mark leaves first and the new one comes last, so no mixture ever loads."""
-    replaced = Path(tempfile.mkdtemp(prefix="replaced-", dir=folder))
-    moves = [(path, replaced / path.name) for path in reversed(own_entries(folder))]
-    moves += [(path, folder / path.name) for path in own_entries(staging)]
-    try:
-        for old, new in moves:
-            old.rename(new)
-    except BaseException:
-        for old, new in reversed(moves):
-            if os.path.lexists(new) and not os.path.lexists(old):
-                new.rename(old)
-        replaced.rmdir()
-        raise
-    shutil.rmtree(replaced)
+            names = ([path.name for path in own_entries(x)] for x in (folder, staging))
+            swap.exchange(folder, *names)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        message = f"{folder} could not be written, and is as it was: {error.strerror}"
+        raise OSError(error.errno, message) from error
+    finally:
+        with contextlib.suppress(OSError):
+            for path in created:
+                path.rmdir()  # succeeds only if the save left nothing

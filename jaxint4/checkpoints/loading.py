@@ -1,6 +1,7 @@
 """`load`, which tells the layout from the files."""
 
 import dataclasses
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxint4.checkpoints import adapter as adapters
-from jaxint4.checkpoints import dense, native, sharded, tensors
+from jaxint4.checkpoints import dense, native, tensors
+from jaxint4.checkpoints.checks import is_whole
 from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.source import Location, Source, locate
 from jaxint4.checkpoints.weights import prepare
@@ -51,7 +53,8 @@ def load(
             the location instead, it finds its own base.
         skip: Globs for layers to leave unquantized, such as "layers/0" or "down_proj".
         head_format: Quantize the embedding and the output head too, as with `Format("int8")`.
-        like: For a plain tree: one with the same paths, whose containers the result takes.
+        like: For a plain tree: one with the same paths and shapes, whose containers the result
+            takes. It may be float and abstract, as `nnx.eval_shape` makes a model.
         progress: Called with the count of weights read so far, and their total.
     """
     for fmt in (format, head_format):
@@ -61,7 +64,7 @@ def load(
         raise ValueError("skip names layers to leave unquantized, so it needs a format.")
     dtype, mesh = _float_type(dtype), None if mesh is None else check_mesh(mesh)
     source = locate(location, [native.MANIFEST, tensors.INDEX])
-    manifest = _manifest(source)
+    manifest = native.find_manifest(source)
     if adapter is not None or peft.is_adapter(source) or adapters.is_adapter(source):
         if skip or head_format or like is not None:
             raise ValueError("An adapter needs its base as it was: no skip, head_format or like.")
@@ -72,7 +75,7 @@ def load(
     if manifest and manifest.kind == "tree":
         if dtype is not None or head_format:
             raise ValueError(f"{source} holds a plain tree; dtype and head_format are for models.")
-        tree = native.read_tree(source, manifest, mesh)
+        tree = native.read_tree(source, manifest, mesh, progress)
         tree = tree if mesh is None else shard(tree, mesh)
         tree = tree if like is None else _in_containers(tree, like)
         return quantize(tree, format, skip=skip) if format else tree
@@ -90,7 +93,7 @@ def _load_model(
     head_format: Format | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Model:
-    files, manifest = source.files(), _manifest(source)
+    files, manifest = source.files(), native.find_manifest(source)
     if files.text("config.json") is None:
         raise FileNotFoundError(f"{source} is not a checkpoint: it has no config.json.")
     settings = files.json("config.json")
@@ -98,19 +101,18 @@ def _load_model(
     shapes = weight_shapes(config)
     formats = choose_formats(shapes, fmt, skip, head_format)
     if manifest:
-        read = _open_native(source, manifest, shapes, mesh)
+        read = _read_native(source, manifest, shapes, mesh, None if fmt else progress)
+        progress = progress if fmt else None  # it follows whichever takes the time
     elif foreign := packed.read_settings(source):
-        read = packed.open_weights(source, foreign, shapes)
+        read = packed.open_weights(source, foreign, shapes, mesh)
         settings.pop("quantization_config", None)  # it describes the files, not the model
         files = files.with_json("config.json", settings)
     else:
-        read = dense.open_weights(source, shapes)
-        if mesh:
-            read = sharded.float_reader(source, shapes, formats, mesh)
+        read = dense.open_weights(source, shapes, mesh)
 
     weights = {}
     for path in shapes:
-        weights[path] = prepare(path, read(path), dtype, formats.get(path))
+        weights[path] = prepare(path, read(path, formats.get(path)), dtype, formats.get(path))
         if mesh:
             weights[path] = place_weight(path, weights[path], mesh)
         if progress:
@@ -157,7 +159,7 @@ def _load_peft(
 ) -> Model:
     settings = peft.read_settings(folder)
     base = locate(base or peft.find_base(folder, settings), [native.MANIFEST, tensors.INDEX])
-    manifest = _manifest(base)
+    manifest = native.find_manifest(base)
     if (manifest and manifest.kind != "model") or (base != folder and peft.is_adapter(base)):
         raise ValueError(f"{base} holds an adapter or a plain tree, not a base.")
     model = _load_model(base, dtype, fmt, **options)
@@ -183,10 +185,6 @@ def load_tokenizer(location: Location) -> Tokenizer:
     return Tokenizer(files)
 
 
-def _manifest(source: Source) -> native.Manifest | None:
-    return native.read_manifest(source) if (source.folder / native.MANIFEST).exists() else None
-
-
 def _float_type(dtype: DTypeLike | None) -> np.dtype | None:
     if dtype is None:
         return None
@@ -206,19 +204,35 @@ def choose_formats(
     return dict.fromkeys(kernels, fmt) | dict.fromkeys(set(TABLES) - skipped, head_format)
 
 
-def _open_native(
-    source: Source, manifest: native.Manifest, shapes: Shapes, mesh: Mesh | None
-) -> Callable[[str], Any]:
-    weights = native.read_tree(source, manifest, mesh)
-    _check_shapes({path: weight.shape for path, weight in weights.items()}, shapes, "config.json")
-    return weights.pop
+def _read_native(
+    source: Source,
+    manifest: native.Manifest,
+    shapes: Shapes,
+    mesh: Mesh | None,
+    progress: Callable[[int, int], None] | None,
+) -> dense.Reader:
+    outline = native.read_outline(source, manifest)
+    if not isinstance(outline, dict) or not all(map(is_whole, outline.values())):
+        raise ValueError(f"{source} is damaged: its {native.MANIFEST} does not describe a model.")
+    _check_shapes({str(path): x.shape for path, x in outline.items()}, shapes, "config.json")
+    weights = native.read_tree(source, manifest, mesh, progress)
+    return lambda path, _: weights.pop(path)
 
 
 def _in_containers(tree: Any, like: Any) -> Any:
-    found = {leaf.names[0]: leaf.value for leaf in named_leaves(tree)}
-    wanted = {name: np.shape(leaf.value) for leaf in named_leaves(like) for name in leaf.names}
-    _check_shapes({name: np.shape(value) for name, value in found.items()}, wanted, "like")
+    leaves = named_leaves(tree)
+    found = {leaf.names[0]: leaf.value for leaf in leaves}
+    if len(found) < len(leaves):
+        twice = statistics.mode(leaf.names[0] for leaf in leaves)
+        raise ValueError(f"Two leaves have the path {twice}, so like cannot tell them apart.")
+    wanted = {name: _shape(leaf.value) for leaf in named_leaves(like) for name in leaf.names}
+    _check_shapes({name: _shape(value) for name, value in found.items()}, wanted, "like")
     return map_weights(lambda name, _: found[name], like)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    """What `partition` leaves of a weight has no shape, and counts as a number does."""
+    return getattr(value, "shape", ())
 
 
 def _check_shapes(found: Shapes, wanted: Shapes, what: str) -> None:

@@ -1,7 +1,10 @@
 """The native layout: a manifest, and the arrays in an Orbax checkpoint."""
 
+import contextlib
 import dataclasses
 import json
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +12,26 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxint4.checkpoints import arrays as stored
 from jaxint4.checkpoints import structure
 from jaxint4.checkpoints.checksums import checksums
 from jaxint4.checkpoints.source import Source
 from jaxint4.core.meshes import place_weight
 from jaxint4.core.packing import default_layout
 from jaxint4.core.processes import is_leader
-from jaxint4.core.sharding import to_host
+from jaxint4.core.sharding import place, to_host
 from jaxint4.core.trees import map_weights, named_leaves
 from jaxint4.models.decoder import Model, default_dtype
 from jaxint4.models.files import parse_json
 
 MANIFEST = "jaxint4.json"
 ARRAYS = "jaxint4.orbax"
-VERSION = 1
-_CHUNK_BYTES = 8 << 20  # a chunk is read whole, however little of it a process wants
+VERSION = 2
 LIBRARY_VERSION = "0.1.0"  # as in pyproject.toml; a checkout that is not installed has no metadata
+MOST_MANIFEST_BYTES = 256 << 20
+_JSON_DEPTH = 4 * structure.MOST_DEPTH  # a dict takes three levels
+_KINDS = "model", "tree", "adapter"
+_ABOUT = "layout", "version", "library_version", "checksum"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +50,19 @@ class Manifest:
     tree: Any
     arrays: list[tuple[tuple[int, ...], str, int]]
 
+    def checksum(self) -> int:
+        return zlib.crc32(json.dumps(vars(self)).encode())
 
-def write(tree: Any, folder: Path, kind: str = "tree") -> None:
-    from orbax.checkpoint import v1 as orbax
+    def outlines(self) -> list[Any]:
+        for shape, _, _ in self.arrays:
+            if not all(type(length) is int and length > 0 for length in shape):
+                raise ValueError(f"an array cannot have the shape {shape}.")
+        types = {name: structure.number_type(name) for _, name, _ in self.arrays}
+        return [jax.ShapeDtypeStruct(shape, types[name]) for shape, name, _ in self.arrays]
 
+
+def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None:
+    """Writes the oldest version that holds the tree, and no older than `version`."""
     if isinstance(tree, Model):
         if is_leader():
             tree.files.write(folder)
@@ -63,22 +79,27 @@ def write(tree: Any, folder: Path, kind: str = "tree") -> None:
         arrays = [np.asarray(a) if getattr(a, "is_fully_addressable", True) else a for a in arrays]
     sums = zip(arrays, checksums(arrays), strict=True)
     manifest = Manifest(kind, dtype, described, [(a.shape, a.dtype.name, crc) for a, crc in sums])
-    context = orbax.Context()
-    context.array.saving.use_compression = False  # it saves little here, and slows each load
-    context.array.saving.storage_options.chunk_byte_size = _CHUNK_BYTES
-    with context:
-        orbax.save(folder / ARRAYS, arrays)
-    if not is_leader():
-        return
-    # Orbax writes the absolute path here, and people publish checkpoints.
-    (folder / ARRAYS / "commit_success.txt").write_text("Complete.\n")
-    versions = {"version": VERSION, "library_version": LIBRARY_VERSION}
-    (folder / MANIFEST).write_text(json.dumps({"layout": "jaxint4"} | versions | vars(manifest)))
+    if any(key in structure.ADDED for key in structure.keys_in(described)):
+        version = VERSION
+    about = "jaxint4", version, LIBRARY_VERSION, manifest.checksum()
+    text = json.dumps(dict(zip(_ABOUT, about, strict=True)) | vars(manifest))
+
+    with _explained("This tree would not load again, so it is not saved"):
+        if len(text) > MOST_MANIFEST_BYTES:
+            raise ValueError(f"its numbers and text take over {MOST_MANIFEST_BYTES >> 20} MiB.")
+        structure.rebuild(described, manifest.outlines())
+    stored.write(folder / ARRAYS, arrays)
+    if is_leader():
+        (folder / MANIFEST).write_text(text)
+
+
+def find_manifest(source: Source) -> Manifest | None:
+    return read_manifest(source) if source.has(MANIFEST) else None
 
 
 def read_manifest(source: Source) -> Manifest:
     path = source.folder / MANIFEST
-    entries = parse_json(path.read_bytes(), path)
+    entries = parse_json(source.read(MANIFEST, MOST_MANIFEST_BYTES), path, _JSON_DEPTH)
     version, fields = entries.get("version"), [f.name for f in dataclasses.fields(Manifest)]
     if isinstance(version, int) and version > VERSION:
         raise ValueError(
@@ -86,24 +107,38 @@ def read_manifest(source: Source) -> Manifest:
             f"{entries.get('library_version')}, which is newer than this release's version "
             f"{VERSION}. Upgrade jaxint4."
         )
-    if missing := [name for name in ("version", *fields) if name not in entries]:
-        raise ValueError(f"{path} is damaged: it has no {missing[0]!r}.")
-    return Manifest(*(entries[name] for name in fields))
+    with _explained(f"{path} is damaged"):
+        if missing := [name for name in ("version", *fields) if name not in entries]:
+            raise ValueError(f"it has no {missing[0]!r}.")
+        if unknown := entries.keys() - {*_ABOUT, *fields}:
+            raise ValueError(f"it has the unknown entry {min(unknown)!r}.")
+        manifest = Manifest(*(entries[name] for name in fields))
+        if version not in range(1, VERSION + 1) or manifest.kind not in _KINDS:
+            raise ValueError(f"there is no version {version!r} of the kind {manifest.kind!r}.")
+        if "checksum" in entries and entries["checksum"] != manifest.checksum():  # 0.1.0 had none
+            raise ValueError("it does not match its checksum.")
+    return manifest
 
 
-def read_tree(source: Source, manifest: Manifest, mesh: Mesh | None = None) -> Any:
-    from orbax.checkpoint import v1 as orbax
+def read_outline(source: Source, manifest: Manifest) -> Any:
+    """Returns the tree with a `jax.ShapeDtypeStruct` for each array, from the manifest alone."""
+    with _explained(f"{source.folder / MANIFEST} is damaged"):
+        return structure.rebuild(manifest.tree, manifest.outlines())
 
+
+def read_tree(
+    source: Source,
+    manifest: Manifest,
+    mesh: Mesh | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Any:
+    read_outline(source, manifest)  # which finds most damage before any array is fetched
     source.fetch([f"{ARRAYS}/*"])
-    try:
-        arrays = orbax.load(source.folder / ARRAYS, _destinations(manifest, mesh))
-        for index, checksum in enumerate(checksums(arrays)):
-            if checksum != manifest.arrays[index][2]:
-                raise ValueError(f"array {index} does not match its checksum.")
+    with _explained(f"{source} is truncated or damaged"):
+        outlines = manifest.outlines() if mesh is None else _in_pieces(manifest, mesh)
+        sums = [crc for _, _, crc in manifest.arrays]
+        arrays = stored.read(source.folder / ARRAYS, outlines, sums, progress)
         return structure.rebuild(manifest.tree, arrays)
-    except Exception as error:  # Orbax raises the base class for a short file
-        reason = str(error.__cause__ or error).partition("\n")[0][:300]
-        raise ValueError(f"{source} is truncated or damaged: {reason}") from error
 
 
 def raw_bytes(array: Any) -> np.ndarray:
@@ -113,12 +148,21 @@ def raw_bytes(array: Any) -> np.ndarray:
     return np.ascontiguousarray(to_host(array)).reshape(-1).view(np.uint8)
 
 
-def _destinations(manifest: Manifest, mesh: Mesh | None) -> list[Any]:
-    """Where Orbax is to put each array: in memory, or in the pieces that `shard` would cut."""
-    if mesh is None:
-        return [np.empty(shape, dtype) for shape, dtype, _ in manifest.arrays]
-    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype, _ in manifest.arrays]
+def _in_pieces(manifest: Manifest, mesh: Mesh) -> list[Any]:
+    """The arrays' outlines, cut as `shard` would cut them."""
+    arrays = manifest.outlines()
     outline = structure.rebuild(manifest.tree, arrays)
     placed = map_weights(lambda n, w: place_weight(n, w, mesh, layout=default_layout()), outline)
     places = dict(zip(map(id, jax.tree.leaves(outline)), jax.tree.leaves(placed), strict=True))
-    return [places[id(array)] for array in arrays]
+    found = (places.get(id(array), array) for array in arrays)
+    return [array if array.sharding else place(array, mesh) for array in found]
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    """JSON of the wrong form fails in many ways, and TensorStore's reasons run to pages."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        reason = str(error).partition("\n")[0].partition(" [source locations")[0][:400]
+        raise ValueError(f"{what}: {reason}") from error

@@ -9,11 +9,11 @@ import jax
 from jaxint4.checkpoints import adapter, dense, native
 from jaxint4.checkpoints import card as cards
 from jaxint4.checkpoints.card import Card
+from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.folder import check_apart, check_destination, staged
 from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.loading import load_base
 from jaxint4.checkpoints.source import Location, Source
-from jaxint4.checkpoints.weights import check_finite
 from jaxint4.core.adapters import without_lora
 from jaxint4.core.lora import is_lora
 from jaxint4.core.trees import named_leaves
@@ -51,6 +51,8 @@ def save(
             f"Several processes cannot write the {layout!r} layout. Save as 'native', and convert "
             "that in one process."
         )
+    if not isinstance(card, Card | None):
+        raise TypeError(f"card must be a jaxint4.Card; got {card!r}.")
     if base is not None and layout != "peft":
         raise ValueError("base is for the peft layout. To name it in the model card, use card.")
     if not isinstance(tree, Model) and (layout != "native" or card):
@@ -75,9 +77,16 @@ def save(
 
 def _write(tree: Any, folder: Path, layout: str) -> list[str]:
     """Returns notes for the model card."""
-    if layout not in packed.LAYOUTS:
-        (native if layout == "native" else dense).write(tree, folder)
-        return ["The weights are written as floats"] * (layout == "dense")
+    if layout == "native":
+        native.write(tree, folder)
+        return []
+    if layout == "dense":
+        notes = ["The weights are written as floats"]
+        if any(map(packed.rounds_activations, (leaf.value for leaf in named_leaves(tree)))):
+            notes.append("Floats do not round their activations, as this model did")
+            warnings.warn(f"{notes[-1]}.", stacklevel=3)
+        dense.write(tree, folder)
+        return notes
     if any(is_lora(leaf.value) for leaf in named_leaves(tree)):
         raise ValueError(
             f"The {layout} layout cannot hold adapters without quantizing the model again. These "
@@ -104,7 +113,7 @@ def _write_peft(model: Model, staging: Path, folder: Path, base: Location | None
         return [f"The base is in the subfolder {peft.BASE}, in the {layout} layout", *notes]
     loaded, source = load_base(base, None, mesh=model.mesh)
     check_apart(folder, source.folder)
-    is_native = (source.folder / native.MANIFEST).exists()
+    is_native = source.has(native.MANIFEST)
     if is_native or adapter.fingerprint(loaded) != adapter.fingerprint(model):
         raise ValueError(
             f"{source} does not give other tools this model's base. Leave base out, and it is "

@@ -1,35 +1,85 @@
 """Reading onto a mesh, where each process reads only what its own devices hold."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 
 from jaxint4.checkpoints.names import tensor_name
-from jaxint4.checkpoints.source import Source
 from jaxint4.checkpoints.tensors import Tensors
+from jaxint4.core import sharding
+from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
-from jaxint4.core.meshes import matrix_spec
+from jaxint4.core.meshes import matrix_spec, split_for
+from jaxint4.core.packing import default_layout
 
 
-def float_reader(
-    source: Source,
-    shapes: Mapping[str, tuple[int, ...]],
-    formats: Mapping[str, Format | None],
+class Piece(NamedTuple):
+    """One of a matrix's equal parts: for each side, which share it has, and of how many."""
+
+    inputs: tuple[int, int] = (0, 1)
+    outputs: tuple[int, int] = (0, 1)
+
+    def of(self, array: Any, inputs: int) -> Any:
+        """Cuts an array whose axis 0 or 1 runs along the inputs, and the other along outputs."""
+        shares = self[::-1] if inputs else self
+        if all(count == 1 for _, count in shares):
+            return array
+        for axis, (share, count) in enumerate(shares):
+            length = array.shape[axis] // count
+            array = array[(slice(None),) * axis + (slice(share * length, (share + 1) * length),)]
+        return array.copy()
+
+    def given(self, order: np.ndarray | None) -> "Piece":
+        """The piece to read: with act-order, a group's inputs lie all over the matrix."""
+        return self if order is None else Piece(outputs=self.outputs)
+
+
+def read_floats(tensors: Tensors, path: str, fmt: Format | None, mesh: Mesh) -> Array:
+    """Cuts a matrix so that its pieces can be quantized alone."""
+    name, turn = tensor_name(path), -1 if path.endswith("kernel") else 1
+    shape = tensors.shape(name)[::turn]
+    spec = matrix_spec(path, shape, fmt, mesh) if len(shape) == 2 else P()
+    stored = jax.make_array_from_callback(
+        shape[::turn],
+        NamedSharding(mesh, P(*spec[::turn])),
+        lambda index: tensors.part(name, index or ()),
+    )
+    return stored if turn == 1 else stored.T
+
+
+def read_packed(
+    read: Callable[[Piece], QuantizedArray],
+    path: str,
+    sides: tuple[int, int],
+    fmt: Format,
     mesh: Mesh,
-) -> Callable[[str], Array]:
-    """Reads checked float files, cutting each matrix so that its pieces can be quantized alone."""
-    tensors = Tensors(source)
+) -> QuantizedArray:
+    """Makes a matrix [inputs, outputs] from the pieces that this process's devices hold."""
+    split = split_for(path, sides, fmt, default_layout(), mesh)
+    placed = NamedSharding(mesh, sharding.leaf_spec(split))
+    deep, wide = (sharding.count(mesh, axes) for axes in split)
+    places: Any = placed.addressable_devices_indices_map((wide, deep))
+    pieces = {
+        device: Piece((rows.start or 0, deep), (panels.start or 0, wide))
+        for device, (panels, rows) in places.items()
+    }
+    parts: dict[jax.Device, list[Array]] = {}
+    for piece in dict.fromkeys(pieces.values()):
+        weight = read(piece)
+        leaves, tree = jax.tree.flatten(dataclasses.replace(weight, order=None))
+        if weight.order is not None:  # see `Piece.given`
+            leaves = [Piece(inputs=piece.inputs).of(leaf, 1) for leaf in leaves]
+        parts |= {d: jax.device_put(leaves, d) for d, own in pieces.items() if own == piece}
 
-    def read(path: str) -> Array:
-        shape, turn = shapes[path], -1 if path.endswith("kernel") else 1
-        spec = matrix_spec(path, shape, formats.get(path), mesh) if len(shape) == 2 else P()
-        stored = jax.make_array_from_callback(
-            shape[::turn],
-            NamedSharding(mesh, P(*spec[::turn])),
-            lambda index: tensors.part(tensor_name(path), index or ()),
-        )
-        return stored if turn == 1 else stored.T
+    def joined(*leaves: Array) -> Array:
+        panels, rows, *rest = leaves[0].shape
+        shape = panels * wide, rows * deep, *rest
+        return jax.make_array_from_single_device_arrays(shape, placed, leaves)
 
-    return read
+    whole = jax.tree.unflatten(tree, map(joined, *parts.values()))
+    return dataclasses.replace(sharding.resized(whole, *sides, split), order=weight.order)

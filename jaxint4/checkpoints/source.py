@@ -5,14 +5,18 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from jaxint4.checkpoints import swap
 from jaxint4.models import files
-from jaxint4.models.files import Files
+from jaxint4.models.files import Files, parse_json
 
 Location = str | os.PathLike[str]
 
 # Small files that hold other tools' settings.
 _MARKS = "adapter_config.json", "quant*_config.json"
+MOST_SETTINGS_BYTES, MOST_TABLE_BYTES = 16 << 20, 128 << 20
+_TABLES = "tokenizer.json", ".index.json"  # a line for each token, or for each tensor
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -31,26 +35,50 @@ class Source:
         if self.hub_id and patterns:
             _download(self.hub_id, patterns, revision=self.folder.name)
 
+    def has(self, name: str) -> bool:
+        """True of a broken link too, so that reading it fails and no setting is passed over."""
+        return os.path.lexists(self.folder / name)
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        path = self.folder / name
+        limit = limit or (MOST_TABLE_BYTES if name.endswith(_TABLES) else MOST_SETTINGS_BYTES)
+        if not path.is_file():  # a pipe or a device would never end
+            raise FileNotFoundError(f"{path} is missing, or is not a regular file.")
+        if (size := path.stat().st_size) > limit:
+            raise ValueError(f"{path} has {size:,} bytes; the limit is {limit >> 20} MiB.")
+        return path.read_bytes()
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Returns the file's object, or an empty one if there is no such file."""
+        return parse_json(self.read(name), self.folder / name) if self.has(name) else {}
+
     def files(self) -> Files:
-        paths = (self.folder / name for name in files.NAMES)
-        return Files(tuple((path.name, path.read_bytes()) for path in paths if path.is_file()))
+        return Files(tuple((name, self.read(name)) for name in files.NAMES if self.has(name)))
 
 
 def locate(
-    location: Location | Source, patterns: Sequence[str] = (), revision: str | None = None
+    location: Location | Source,
+    patterns: Sequence[str] = (),
+    revision: str | None = None,
+    *,
+    tokenizer: bool = True,
 ) -> Source:
     """Returns the checkpoint, with its small files and those in `patterns` at hand."""
     if isinstance(location, Source):
         location.fetch(patterns)
         return location
+    if not isinstance(location, str | os.PathLike) or location == "":
+        raise TypeError(f"A checkpoint is named by a folder or a hub id; got {location!r}.")
     path = Path(location).expanduser()
     if path.is_dir():
+        swap.recover(path)
         return Source(path.absolute())
     if path.exists():
         raise NotADirectoryError(f"{path} is a file. Give the folder that holds the checkpoint.")
     if not (isinstance(location, str) and HUB_ID.fullmatch(location)):
         raise FileNotFoundError(f"{path} is neither a folder nor a hub id such as owner/name.")
-    return Source(_download(location, [*files.NAMES, *_MARKS, *patterns], revision), location)
+    names = files.NAMES if tokenizer else ["config.json"]
+    return Source(_download(location, [*names, *_MARKS, *patterns], revision), location)
 
 
 def _download(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:

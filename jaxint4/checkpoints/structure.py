@@ -2,100 +2,185 @@
 
 import dataclasses
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint4.checkpoints.checks import check_order, check_packing, holds_codes
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
 from jaxint4.core.lora import LoraArray
 from jaxint4.core.packing import default_layout
 from jaxint4.core.paths import path_name
 
-_PACKED = ("words", "scales", "zeros", "meta_scales", "order")
+MOST_DEPTH = 100
+# Version 2 added these keys. They are written only when set, so that the rest stays version 1.
+ADDED = ("activations", "rotation", "smoothing", "dropout_key", "path")
+_PACKED = ("words", "scales", "zeros", "meta_scales", "order", "smoothing")
 _SCALARS = (type(None), bool, int, float, str)
 
 
-def describe(node: Any, arrays: list[Any]) -> Any:
+def describe(tree: Any, arrays: list[Any]) -> Any:
     """Returns JSON for a tree, and moves its arrays to `arrays`.
 
     Containers other than lists and tuples become dicts, so that reading builds no foreign class.
     """
-    node = _unboxed(node)
-    if type(node) in _SCALARS:
-        return node
-    if isinstance(node, LoraArray):
-        return {
-            "lora": [describe(part, arrays) for part in (node.base, node.a, node.b)],
-            "scale": node.scale,
-            "dropout": node.dropout,
-            "dtype": node.compute_dtype.name,
-        }
-    if isinstance(node, QuantizedArray):
-        node = node.with_layout("panels")
-        packed = {name: describe(getattr(node, name), arrays) for name in _PACKED}
-        return {
-            "quantized": packed,
-            "format": dataclasses.asdict(node.format),
-            "weight_shape": node.weight_shape,
-            "in_axes": node.in_axes,
-            "dtype": node.dtype.name,
-        }
-    if isinstance(node, jax.Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
-        data = describe(jax.random.key_data(node), arrays)
-        return {"key": data, "impl": str(jax.random.key_impl(node))}
-    if isinstance(node, jax.Array | np.ndarray | np.generic):
-        if not node.size:  # Orbax refuses these
-            return {"empty": node.shape, "dtype": node.dtype.name}
-        arrays.append(node if isinstance(node, jax.Array) else np.asarray(node))
-        return {"array" if isinstance(node, jax.Array) else "numpy": len(arrays) - 1}
-    if type(node) in (list, tuple):
-        return {type(node).__name__: [describe(child, arrays) for child in node]}
-    return {"dict": [[key, describe(child, arrays)] for key, child in _children(node)]}
+    shared: dict[int, tuple[Any, Any]] = {}  # a variable that layers share is stored once
+
+    def visit(node: Any, *path: Any) -> Any:
+        if len(path) > MOST_DEPTH:
+            raise ValueError(f"The tree is nested more than {MOST_DEPTH} deep, or holds itself.")
+        if (value := _unboxed(node)) is not node:
+            if id(node) not in shared:
+                shared[id(node)] = node, visit(value, *path)
+            return shared[id(node)][1]
+        if type(node) in _SCALARS:
+            return node
+        if isinstance(node, LoraArray):
+            return _without_unset(
+                lora=[visit(getattr(node, name), *path, name) for name in ("base", "a", "b")],
+                scale=float(node.scale),
+                dropout=float(node.dropout),
+                dtype=node.compute_dtype.name,
+                dropout_key=visit(node.key, *path, "key"),
+            )
+        if isinstance(node, QuantizedArray):
+            node = node.with_layout("panels") if holds_codes(node) else node
+            packed = {name: visit(getattr(node, name), *path, name) for name in _PACKED}
+            return {
+                "quantized": _without_unset(**packed),
+                "format": describe_format(node.format),
+                "weight_shape": list(node.weight_shape),
+                "in_axes": list(node.in_axes),
+                "dtype": node.dtype.name,
+            }
+        if isinstance(node, jax.Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+            data = visit(jax.random.key_data(node), *path)
+            return {"key": data, "impl": str(jax.random.key_impl(node))}
+        if isinstance(node, jax.Array | np.ndarray | np.generic) and _is_number(node.dtype):
+            return _describe_array(node, arrays)
+        if type(node) in (list, tuple):
+            return {type(node).__name__: [visit(child, *path, i) for i, child in enumerate(node)]}
+        items = _children(node, "/".join(map(str, path)) or "the tree")
+        return {"dict": [[_describe_key(key), visit(child, *path, key)] for key, child in items]}
+
+    return visit(tree)
 
 
-def rebuild(node: Any, arrays: list[Any]) -> Any:
+def describe_format(fmt: Format) -> dict[str, Any]:
+    return _without_unset(**dataclasses.asdict(fmt))
+
+
+def rebuild(tree: Any, arrays: list[Any]) -> Any:
     """The inverse of `describe`. Quantized weights come back packed for the default device.
 
-    Given `jax.ShapeDtypeStruct`s, it returns an outline of the tree as it is stored.
+    Given `jax.ShapeDtypeStruct`s, it returns an outline of the tree as it is stored. An entry that
+    it does not know in full is a ValueError.
     """
     is_outline = isinstance(arrays[0], jax.ShapeDtypeStruct)
-    match node:
-        case {"array": index} | {"key": {"array": index}} if is_outline:
-            return arrays[index]
-        case {"array": index}:
-            if not isinstance(arrays[index], jax.Array):  # else it was read onto a mesh
-                arrays[index] = jax.device_put(arrays[index])  # frees the host's copy as it goes
-            return arrays[index]
-        case {"numpy": index}:
-            return arrays[index]
-        case {"quantized": packed}:
-            return QuantizedArray(
-                **{name: rebuild(packed.get(name), arrays) for name in _PACKED},
-                format=Format(**node["format"]),
-                weight_shape=tuple(node["weight_shape"]),
-                in_axes=tuple(node["in_axes"]),
-                dtype=jnp.dtype(node["dtype"]),
-                layout="panels",
-            ).with_layout("panels" if is_outline else default_layout())
-        case {"lora": parts, "scale": scale, "dropout": dropout, "dtype": dtype}:
-            base, a, b = (rebuild(part, arrays) for part in parts)
-            return LoraArray(base, a, b, scale, dropout, jnp.dtype(dtype))
-        case {"key": data, "impl": impl}:
-            return jax.random.wrap_key_data(rebuild(data, arrays), impl=impl)
-        case {"empty": shape, "dtype": dtype}:
-            return jnp.zeros(shape, dtype)
-        case {"list": children}:
-            return [rebuild(child, arrays) for child in children]
-        case {"tuple": children}:
-            return tuple(rebuild(child, arrays) for child in children)
-        case {"dict": items}:
-            return {key: rebuild(child, arrays) for key, child in items}
-    if type(node) not in _SCALARS:
-        raise ValueError(f"unknown entry {node!r}")
-    return node
+
+    def visit(node: Any, *path: Any) -> Any:
+        if len(path) > MOST_DEPTH:
+            raise ValueError(f"its tree is nested more than {MOST_DEPTH} deep.")
+        if type(node) in _SCALARS:
+            return node
+        match node, len(node) - ("dropout_key" in node):
+            case ({"array": int(index)} | {"numpy": int(index)}, 1) if 0 <= index < len(arrays):
+                if "array" in node and _suits_a_device(arrays[index]):
+                    arrays[index] = jax.device_put(arrays[index])  # frees the host's copy
+                return arrays[index]
+            case {"quantized": dict(parts), "format": dict()}, 5 if parts.keys() <= {*_PACKED}:
+                leaves = {name: visit(parts.get(name), *path, name) for name in _PACKED}
+                return _quantized(node, leaves, "/".join(map(str, path)) or "the weight")
+            case {"lora": [_, _, _] as parts, "scale": scale, "dropout": dropout}, 4 if (
+                np.isfinite(scale + 0.0) and 0 <= dropout < 1
+            ):
+                base, a, b, key = (
+                    visit(x, *path, "lora") for x in (*parts, node.get("dropout_key"))
+                )
+                return LoraArray(base, a, b, scale, dropout, _float_type(node["dtype"]), key)
+            case {"key": {"array": _} | {"empty": _} as data, "impl": str(impl)}, 2:
+                data = visit(data, *path)
+                return data if is_outline else jax.random.wrap_key_data(data, impl=impl)
+            case {"empty": [*shape], "dtype": dtype}, 2 if 0 in shape:
+                return jnp.zeros(shape, number_type(dtype))
+            case ({"list": [*children]} | {"tuple": [*children]}, 1):
+                made = [visit(child, *path, i) for i, child in enumerate(children)]
+                return made if "list" in node else tuple(made)
+            case {"dict": [*items]}, 1:
+                made_by_key = {_key(key): visit(child, *path, key) for key, child in items}
+                if len(made_by_key) == len(items):
+                    return made_by_key
+        raise ValueError(f"it has an entry that is not understood: {repr(node)[:200]}")
+
+    return visit(tree)
+
+
+def keys_in(described: Any) -> Iterator[str]:
+    """Every key of the JSON. A tree's own keys are not among them, since those lie in lists."""
+    waiting = [described]
+    while waiting:
+        if isinstance(node := waiting.pop(), dict):
+            yield from node
+            waiting += node.values()
+        elif isinstance(node, list):
+            waiting += node
+
+
+def number_type(name: Any) -> np.dtype:
+    if not (isinstance(name, str) and name.isidentifier() and _is_number(jnp.dtype(name))):
+        raise ValueError(f"{name!r} is not a type of number.")
+    return jnp.dtype(name)
+
+
+def _float_type(name: Any) -> np.dtype:
+    if not jnp.issubdtype(dtype := number_type(name), jnp.floating):
+        raise ValueError(f"a weight cannot have the type {name}.")
+    return dtype
+
+
+def _is_number(dtype: Any) -> bool:
+    return dtype.kind != "m" and (dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number))
+
+
+def _suits_a_device(array: Any) -> bool:
+    """64-bit arrays stay NumPy's unless JAX has those types on, since it would narrow them."""
+    return (
+        isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    )
+
+
+def _without_unset(**entries: Any) -> dict[str, Any]:
+    return {key: value for key, value in entries.items() if value is not None or key not in ADDED}
+
+
+def _describe_array(array: Any, arrays: list[Any]) -> dict[str, Any]:
+    if not array.size:  # Orbax refuses these
+        return {"empty": list(array.shape), "dtype": array.dtype.name}
+    is_jax = isinstance(array, jax.Array)
+    arrays.append(array if is_jax else np.asarray(array, array.dtype.name))  # in this byte order
+    return {"array" if is_jax else "numpy": len(arrays) - 1}
+
+
+def _quantized(node: dict[str, Any], leaves: dict[str, Any], name: str) -> QuantizedArray:
+    weight = QuantizedArray(
+        **leaves,
+        format=Format(**node["format"]),
+        weight_shape=tuple(node["weight_shape"]),
+        in_axes=tuple(node["in_axes"]),
+        dtype=_float_type(node["dtype"]),
+        layout="panels",
+    )
+    if not holds_codes(weight):
+        return dataclasses.replace(weight, layout=default_layout())
+    check_packing(name, weight)
+    if isinstance(weight.words, jax.ShapeDtypeStruct):
+        return weight
+    check_order(name, weight)
+    return weight.with_layout(default_layout())
 
 
 def _unboxed(node: Any) -> Any:
@@ -107,14 +192,22 @@ def _unboxed(node: Any) -> Any:
     return variables.unbox(node) if variables.is_box(node) else node
 
 
-def _children(node: Any) -> list[tuple[str | int, Any]]:
+def _children(node: Any, name: str) -> list[tuple[Any, Any]]:
     if jax.tree_util.all_leaves([node]):
-        raise TypeError(f"A checkpoint holds arrays, numbers and text, not {type(node).__name__}.")
+        kind = f"an array of {node.dtype}" if isinstance(node, np.ndarray) else type(node).__name__
+        raise TypeError(f"A checkpoint holds arrays, numbers and text, but {name} is {kind}.")
     if isinstance(node, dict):
-        items = list(node.items())
-    else:
-        entries = jax.tree_util.flatten_one_level_with_keys(node)[0]
-        items = [(getattr(key, "key", path_name((key,))), child) for key, child in entries]
-    if odd := [key for key, _ in items if type(key) not in _SCALARS]:
-        raise TypeError(f"A checkpoint's keys are numbers or text, not {odd[0]!r}.")
-    return items
+        return list(node.items())
+    entries = jax.tree_util.flatten_one_level_with_keys(node)[0]
+    return [(getattr(key, "key", path_name((key,))), child) for key, child in entries]
+
+
+def _describe_key(key: Any) -> Any:
+    parts = list(key) if type(key) is tuple else [key]
+    if any(type(part) not in _SCALARS for part in parts):
+        raise TypeError(f"A checkpoint's keys are numbers, text or tuples of those, not {key!r}.")
+    return {"path": parts} if type(key) is tuple else key
+
+
+def _key(described: Any) -> Any:
+    return tuple(described["path"]) if isinstance(described, dict) else described

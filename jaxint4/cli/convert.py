@@ -55,7 +55,7 @@ def convert(
             scores = evaluate(model, tokens, original, progress=progress)
         where = f"on {scores.tokens} tokens of {text.name}"
         found = {f"{key} {where}": x for key, x in vars(scores).items() if key != "tokens"}
-        measured = {key: value for key, value in found.items() if value is not None}
+        measured = {key: value for key, value in found.items() if isinstance(value, float)}
         card = dataclasses.replace(card, quality={**card.quality, **measured})
     named = str(base) if layout == "peft" and not dtype and _others_load(source, base) else None
     with progress_bar(f"Saving {out}"):
@@ -74,7 +74,7 @@ def _method(source: Source, base: Source | None) -> str | None:
 
 def _others_load(source: Source, base: Source | None) -> bool:
     """Whether transformers would get from the base the weights that the adapter sits on."""
-    if base is None or (locate(base, [native.MANIFEST]).folder / native.MANIFEST).exists():
+    if base is None or locate(base, [native.MANIFEST]).has(native.MANIFEST):
         return False
     is_rounded_here = adapters.is_adapter(source) and adapters.read(source).format
     return not is_rounded_here and source.folder not in (base.folder, base.folder.parent)

@@ -316,9 +316,11 @@ def test_bad_tensors_are_named(exported, layout, change, message):
 
 
 def test_a_pattern_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr(settings, "_PATTERN_SECONDS", 0.05)
+    monkeypatch.setattr(settings, "MOST_PATTERN_SECONDS", 0.05)
     with pytest.raises(ValueError, match="timed out"):
-        settings.starts(r"(.*.*)*(.*)\1\2[A-Z]", "model.layers.10.self_attn.q_proj" * 2)
+        settings.Settings({}).starts(
+            r"(.*.*)*(.*)\1\2[A-Z]", "model.layers.10.self_attn.q_proj" * 2
+        )
 
 
 def test_what_would_need_requantizing_is_refused(float_model, int4_model, tmp_path):

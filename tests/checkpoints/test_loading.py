@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxint4 as j4
-from jaxint4.checkpoints import tensors
+from jaxint4.checkpoints import shards, tensors
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -109,7 +109,7 @@ def test_dense_export_writes_back_what_was_read(float_folder, float_model, tmp_p
 
 
 def test_dense_export_in_shards_holds_the_dequantized_weights(int4_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
     j4.save(int4_model, tmp_path, "dense")
     assert len(list(tmp_path.glob("model-0000?-of-00003.safetensors"))) == 3
     found, wanted = map(jax.tree.leaves, (j4.load(tmp_path), j4.dequantize(int4_model)))

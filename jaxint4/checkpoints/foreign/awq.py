@@ -1,7 +1,6 @@
 """AWQ's GEMM layout: codes and zero points packed along the outputs, interleaved."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +9,8 @@ from jax import Array
 
 from jaxint4.checkpoints.foreign import codes, gptq, integers
 from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
-from jaxint4.checkpoints.foreign.settings import Settings, is_left_out
+from jaxint4.checkpoints.foreign.settings import Settings
+from jaxint4.checkpoints.sharded import Piece
 from jaxint4.checkpoints.tensors import FLOATS, Tensors
 from jaxint4.core import packing
 from jaxint4.core.array import QuantizedArray
@@ -27,20 +27,20 @@ _READ = "group_size", "modules_to_not_convert", "lm_head", "dynamic"
 _UNUSED = "sym", "desc_act", "do_fuse", "fuse_max_seq_len", "modules_to_fuse"
 
 
-def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
+def reader(settings: Settings) -> codes.Describe:
     settings.refuse_others([*_FIXED, *_READ, *_UNUSED, *gptq.HISTORY])
     for key, value in _FIXED.items():
         settings.choice(key, [value], value)
     if settings.get("backend") == "llm-awq":
         raise ValueError(f"{settings.name} has backend='llm-awq', whose packing is not supported.")
-    head, skipped = settings.flag("lm_head"), settings.names("modules_to_not_convert")
+    head, is_left_out = settings.flag("lm_head"), settings.leaves_out("modules_to_not_convert")
 
-    def layer(layer: Layer, tensors: Tensors) -> Stored | None:
+    def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module, inputs, outputs = layer
         if not (module.endswith("_proj") or (head and module == "lm_head")):
             return None
         own = gptq.own_settings(settings, module)
-        if not own or is_left_out(module, skipped, f"{module}.qweight" in tensors):
+        if not own or is_left_out(module, bool(tensors and f"{module}.qweight" in tensors)):
             return None
         own.choice("bits", [4], 4)
         fmt = Format("int4", own.group_size(128))
@@ -50,7 +50,11 @@ def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
             "qzeros": ((groups, words), WORDS),
             "scales": ((groups, outputs), FLOATS),
         }
-        return Stored(fmt, specs, lambda found: _unpack(**found, fmt=fmt))  # type: ignore[arg-type]
+
+        def read(found: dict[str, np.ndarray], piece: Piece) -> QuantizedArray:
+            return _unpack(*(piece.of(found[name], 0) for name in specs), fmt)
+
+        return Stored(fmt, specs, read)  # type: ignore[arg-type]
 
     return layer
 

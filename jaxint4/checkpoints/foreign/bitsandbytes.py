@@ -3,16 +3,17 @@
 import functools
 import json
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.foreign import codes, integers
 from jaxint4.checkpoints.foreign.codes import Export, Grid, Layer, Stored
-from jaxint4.checkpoints.foreign.settings import Settings, is_left_out
+from jaxint4.checkpoints.foreign.settings import Settings
+from jaxint4.checkpoints.sharded import Piece
 from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import NF4, Format
@@ -31,44 +32,35 @@ _KNOWN = """
     bnb_4bit_quant_storage bnb_4bit_compute_dtype llm_int8_skip_modules llm_int8_threshold
     llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight
 """.split()  # noqa: SIM905
+_STATE = "quant_type blocksize dtype shape nested_blocksize nested_dtype nested_offset".split()  # noqa: SIM905
 _LONGEST_STATE = 1 << 16
 
 
-def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
+def reader(settings: Settings) -> codes.Describe:
     settings.refuse_others(_KNOWN)
     settings.choice("load_in_4bit", [True], settings.get("_load_in_4bit"))
     grid = settings.choice("bnb_4bit_quant_type", list(LEVELS), "fp4")
     storage = settings.choice("bnb_4bit_quant_storage", list(_STORAGE), "uint8")
     nested = settings.flag("bnb_4bit_use_double_quant")
-    skipped = settings.names("llm_int8_skip_modules")
+    is_left_out = settings.leaves_out("llm_int8_skip_modules")
 
-    def layer(layer: Layer, tensors: Tensors) -> Stored | None:
+    def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module = layer.module
-        is_packed = f"{module}.weight.absmax" in tensors
+        is_packed = bool(tensors and f"{module}.weight.absmax" in tensors)
         if not module.endswith("_proj") and not (module == "lm_head" and is_packed):
             return None
-        if is_left_out(module, skipped, is_packed):
+        if is_left_out(module, is_packed):
             return None
         return _stored(layer, tensors, grid, storage, nested)
 
     return layer
 
 
-def _stored(layer: Layer, tensors: Tensors, grid: Any, storage: str, nested: bool) -> Stored:
+def _stored(layer: Layer, tensors: Tensors | None, grid: Any, storage: str, nested: bool) -> Stored:
     (module, inputs, outputs), suffix = layer, _state_name(grid)
-    if (name := f"{module}.{suffix}") not in tensors:
-        raise ValueError(f"The config has bnb_4bit_quant_type={grid!r}, but {name} is missing.")
-    if (length := math.prod(tensors.shape(name))) > _LONGEST_STATE:
-        raise ValueError(f"{name} has {length} entries; the limit is {_LONGEST_STATE}.")
-    state = Settings(parse_json(tensors[name].tobytes(), name), name)
-    state.choice("quant_type", [grid])
-    state.choice("shape", [[outputs, inputs]])
-    if nested != ("nested_offset" in state.values):
-        raise ValueError(f"{name} disagrees with the config's bnb_4bit_use_double_quant={nested}.")
-    if type(offset := state.get("nested_offset", 0)) not in (int, float) or not math.isfinite(
-        offset
-    ):
-        raise ValueError(f"{name} needs nested_offset to be a number, got {offset!r}.")
+    usual = Settings({"blocksize": _USUAL_BLOCK})
+    state = _read_state(layer, tensors, grid, nested) if tensors else usual
+    offset = np.float32(state.number("nested_offset", 0))
     block = state.choice("blocksize", BLOCKS)
     outer = state.choice("nested_blocksize", BLOCKS, 256)
     blocks, size = -(-inputs * outputs // block), -(-inputs * outputs // 2)
@@ -76,27 +68,41 @@ def _stored(layer: Layer, tensors: Tensors, grid: Any, storage: str, nested: boo
         "weight": ((size // np.dtype(storage).itemsize, 1), (_STORAGE[storage],)),
         "weight.absmax": ((blocks,), ("U8",) if nested else FLOATS),
         "weight.quant_map": ((16,), FLOATS),
-        suffix: ((length,), ("U8",)),
+        suffix: ((math.prod(tensors.shape(f"{module}.{suffix}")) if tensors else 0,), ("U8",)),
     }
     if nested:
         specs["weight.nested_absmax"] = (-(-blocks // outer),), FLOATS
         specs["weight.nested_quant_map"] = (256,), FLOATS
     group = math.gcd(block, inputs)  # a block that spans rows becomes several groups
 
-    def read(found: dict[str, np.ndarray]) -> QuantizedArray:
+    def read(found: dict[str, np.ndarray], piece: Piece) -> QuantizedArray:
         scales = found["weight.absmax"]
         if nested:
             tops = np.repeat(np.float32(found["weight.nested_absmax"]), outer)[:blocks]
-            scales = np.float32(found["weight.nested_quant_map"])[scales] * tops + np.float32(
-                offset
-            )
+            scales = np.float32(found["weight.nested_quant_map"])[scales] * tops + offset
         if block > group:
             scales = np.repeat(scales, block // group)[: outputs * inputs // group]
         words = _rows_of_words(found["weight"].view(np.uint8).ravel(), inputs, outputs)
-        fmt = Format(grid, group, table=tuple(found["weight.quant_map"].tolist()))
-        return _unpack(words, scales.reshape(outputs, -1), fmt, inputs)
+        check_finite(f"{module}.weight.quant_map", levels := found["weight.quant_map"])
+        parts = (piece.of(part, 1) for part in (words, scales.reshape(outputs, -1)))
+        fmt = Format(grid, group, table=tuple(levels.tolist()))
+        return _unpack(*parts, fmt, inputs // piece.inputs[1])
 
-    return Stored(Format(grid, group), specs, read)
+    return Stored(Format(grid, group, table=LEVELS[grid]), specs, read)
+
+
+def _read_state(layer: Layer, tensors: Tensors, grid: str, nested: bool) -> Settings:
+    if (name := f"{layer.module}.{_state_name(grid)}") not in tensors:
+        raise ValueError(f"The config has bnb_4bit_quant_type={grid!r}, but {name} is missing.")
+    if (length := math.prod(tensors.shape(name))) > _LONGEST_STATE:
+        raise ValueError(f"{name} has {length} entries; the limit is {_LONGEST_STATE}.")
+    state = Settings(parse_json(tensors[name].tobytes(), name), name)
+    state.refuse_others(_STATE)
+    state.choice("quant_type", [grid])
+    state.choice("shape", [[layer.outputs, layer.inputs]])
+    if nested != (state.get("nested_offset") is not None):
+        raise ValueError(f"{name} disagrees with the config's bnb_4bit_use_double_quant={nested}.")
+    return state
 
 
 def _state_name(grid: str) -> str:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxint4.checkpoints.tensors import Spec
+from jaxint4.checkpoints.sharded import Piece
+from jaxint4.checkpoints.tensors import Spec, Tensors
 from jaxint4.core import packing
 from jaxint4.core.array import QuantizedArray, pack
 from jaxint4.core.format import Format
@@ -31,12 +32,16 @@ class Stored(NamedTuple):
 
     Attributes:
         tensors: By what follows the module's name.
-        read: Makes the weight [inputs, outputs] from those tensors.
+        read: Makes the weight [inputs, outputs] from those tensors, or a piece of it.
     """
 
     format: Format
     tensors: dict[str, Spec]
-    read: Callable[[dict[str, np.ndarray]], QuantizedArray]
+    read: Callable[[dict[str, np.ndarray], Piece], QuantizedArray]
+
+
+# Tells how a layer is stored, or None if as floats. Without the tensors, it goes by the settings.
+Describe = Callable[[Layer, Tensors | None], Stored | None]
 
 
 class Export(NamedTuple):

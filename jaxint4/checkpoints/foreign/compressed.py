@@ -1,7 +1,6 @@
 """compressed-tensors' "pack-quantized" layout: [outputs, inputs], with a scheme for each target."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,8 @@ from jax import Array
 
 from jaxint4.checkpoints.foreign import codes, integers
 from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
-from jaxint4.checkpoints.foreign.settings import Settings, starts
+from jaxint4.checkpoints.foreign.settings import Settings
+from jaxint4.checkpoints.sharded import Piece
 from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
@@ -26,32 +26,26 @@ class _Scheme(NamedTuple):
     shuffles: bool
 
 
-def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
+def reader(settings: Settings) -> codes.Describe:
     settings.refuse_others([*_READ, "quant_method", "version", "global_compression_ratio"])
     settings.choice("quantization_status", ("compressed", "frozen"), "compressed")
     settings.part("sparsity_config").choice("format", ["dense"], "dense")
     packing = settings.choice("format", (_PACKING, "mixed-precision"))
-    groups, ignored = settings.part("config_groups"), settings.names("ignore")
+    groups, ignored = settings.part("config_groups"), set(settings.names("ignore"))
     schemes: dict[str, _Scheme] = {}
     for group in map(groups.part, groups.values):
         group.refuse_others(["targets", "weights", "format"])
         group.choice("format", [_PACKING], packing)
         schemes |= dict.fromkeys(group.names("targets"), _scheme(group.part("weights")))
-    patterns = sorted(target for target in schemes if target.startswith("re:"))
+    patterns = sorted(target for target in {*schemes, *ignored} if target.startswith("re:"))
 
-    def layer(layer: Layer, tensors: Tensors) -> Stored | None:
+    def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module = layer.module
         kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
-
-        def covers(target: str) -> bool:
-            is_pattern = target.startswith("re:")
-            return starts(target[3:], module) if is_pattern else target in (module, kind)
-
         # The most specific target wins: a name, then a pattern, then a class.
-        found = [t for t in (module, *patterns, kind) if t in schemes and covers(t)]
-        return (
-            None if not found or any(map(covers, ignored)) else _stored(layer, *schemes[found[0]])
-        )
+        targets = [module, *(x for x in patterns if settings.starts(x[3:], module)), kind]
+        found = [schemes[target] for target in targets if target in schemes]
+        return _stored(layer, *found[0]) if found and ignored.isdisjoint(targets) else None
 
     return layer
 
@@ -81,14 +75,16 @@ def _stored(layer: Layer, fmt: Format, shuffles: bool) -> Stored:
     if shuffles:
         tensors["weight_g_idx"] = (inputs,), ("I32", "I64")
 
-    def read(found: dict[str, np.ndarray]) -> QuantizedArray:
+    def read(found: dict[str, np.ndarray], piece: Piece) -> QuantizedArray:
         if (shape := found["weight_shape"].tolist()) != [outputs, inputs]:
             raise ValueError(
                 f"{module}.weight_shape is {shape}, but config.json implies {[outputs, inputs]}."
             )
         order = codes.order_of(found.get("weight_g_idx"), fmt, f"{module}.weight_g_idx")
         parts = found["weight_packed"], found["weight_scale"], found.get("weight_zero_point")
-        return _unpack(*parts, order, fmt, inputs)
+        piece = piece.given(order)
+        cut = (None if part is None else piece.of(part, 1) for part in parts)
+        return _unpack(*cut, order, fmt, inputs // piece.inputs[1])
 
     return Stored(fmt, tensors, read)
 

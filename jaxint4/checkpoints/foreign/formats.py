@@ -37,6 +37,8 @@ def format_for(
     """
     if layout not in packed.LAYOUTS:
         return fmt
+    if fmt != fmt.plain:
+        raise ValueError(f"The {layout} layout holds neither a rotation nor rounded activations.")
     shapes = weight_shapes(config)
     skipped = select(dict.fromkeys([*shapes, *TABLES]), skip)
     kernels = [path for path in shapes if path.endswith("kernel")]
@@ -81,6 +83,8 @@ def format_for_merge(layout: str, base: Model) -> Format | None:
             f"The {layout} layout needs a float embedding and head. The base's are not."
         )
     kernels = {x.names[0]: x.value for x in named_leaves(base) if x.names[0].endswith("kernel")}
+    if turned := [p for p, w in kernels.items() if is_quantized(w) and w.smoothing is not None]:
+        raise ValueError(f"The {layout} layout cannot hold the smoothing of {turned[0]}.")
     formats = [kernel.format for kernel in kernels.values() if is_quantized(kernel)]
     floats = [path for path, kernel in kernels.items() if formats and not is_quantized(kernel)]
     return format_for(layout, base.config, statistics.mode(formats or [INT4]), skip=floats)

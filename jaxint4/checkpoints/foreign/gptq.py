@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +10,8 @@ from jax import Array
 
 from jaxint4.checkpoints.foreign import codes, integers
 from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
-from jaxint4.checkpoints.foreign.settings import Settings, starts
+from jaxint4.checkpoints.foreign.settings import Settings
+from jaxint4.checkpoints.sharded import Piece
 from jaxint4.checkpoints.tensors import FLOATS, Tensors
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
@@ -31,7 +31,7 @@ _READ = "checkpoint_format", "format", "dynamic", "lm_head", "modules_in_block_t
 _VERSIONS = "gptq", "gptq_v2"
 
 
-def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
+def reader(settings: Settings) -> codes.Describe:
     settings.refuse_others([*PER_LAYER, *HISTORY, *_READ, "pack_dtype", "data_type"])
     settings.choice("pack_dtype", ["int32"], "int32")
     settings.choice("data_type", ["int"], "int")
@@ -44,12 +44,13 @@ def reader(settings: Settings) -> Callable[[Layer, Tensors], Stored | None]:
         listed = [name for part in listed for name in (part if isinstance(part, list) else [part])]
     chosen = tuple(Settings({key: listed}).names(key))
 
-    def layer(layer: Layer, tensors: Tensors) -> Stored | None:
+    def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module = layer.module
         if not (module.endswith(chosen or "_proj") or (head and module == "lm_head")):
             return None
         own = own_settings(settings, module)
-        return _stored(layer, own, version, f"{module}.g_idx" in tensors) if own else None
+        has_groups = bool(tensors and f"{module}.g_idx" in tensors)
+        return _stored(layer, own, version, has_groups) if own else None
 
     return layer
 
@@ -58,7 +59,7 @@ def own_settings(settings: Settings, module: str) -> Settings | None:
     """Applies the first of gptqmodel's `dynamic` rules that matches. None leaves it float."""
     rules = settings.part("dynamic")
     for pattern in rules.values:
-        if starts(pattern.removeprefix("-:").removeprefix("+:"), module):
+        if settings.starts(pattern.removeprefix("-:").removeprefix("+:"), module):
             if pattern.startswith("-:"):
                 return None
             rules.part(pattern).refuse_others([*PER_LAYER, *HISTORY])
@@ -86,7 +87,7 @@ def _stored(layer: Layer, settings: Settings, version: str, has_groups: bool) ->
         "scales": ((groups, outputs), FLOATS),
     } | ({"g_idx": ((inputs,), ("I32", "I64"))} if has_groups or shuffles else {})
 
-    def read(found: dict[str, np.ndarray]) -> QuantizedArray:
+    def read(found: dict[str, np.ndarray], piece: Piece) -> QuantizedArray:
         order = codes.order_of(found.get("g_idx"), fmt, f"{module}.g_idx")
         if order is not None and not shuffles:
             raise ValueError(f"{module}.g_idx is shuffled, but the config has desc_act=False.")
@@ -97,7 +98,9 @@ def _stored(layer: Layer, settings: Settings, version: str, has_groups: bool) ->
                 f"{module}.qzeros disagrees with the config's sym=True and "
                 f"checkpoint_format={version!r}."
             )
-        return _unpack(found["qweight"], found["scales"], zeros, order, fmt, inputs)
+        piece = piece.given(order)
+        parts = (piece.of(x, 0) for x in (found["qweight"], found["scales"], zeros))
+        return _unpack(*parts, order, fmt, inputs // piece.inputs[1])
 
     return Stored(fmt, tensors, read)  # type: ignore[arg-type]
 

@@ -1,23 +1,29 @@
 """The layouts that keep quantized layers among a transformers model's float weights."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-import numpy as np
+from jax.sharding import Mesh
 
 from jaxint4.checkpoints import dense
+from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.foreign import awq, bitsandbytes, compressed, gptq, integers
-from jaxint4.checkpoints.foreign.codes import Export, Layer, Stored
+from jaxint4.checkpoints.foreign.codes import Describe, Export, Layer, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.names import module_name, tensor_name
+from jaxint4.checkpoints.sharded import Piece, read_packed
 from jaxint4.checkpoints.source import Source
-from jaxint4.checkpoints.tensors import FLOATS, Tensors
+from jaxint4.checkpoints.tensors import Tensors
 from jaxint4.core.array import is_quantized
+from jaxint4.core.format import Format
+from jaxint4.core.lora import base_of
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.decoder import TABLES, Model
-from jaxint4.models.files import parse_json
+
+Shapes = dict[str, tuple[int, ...]]
 
 LAYOUTS: dict[str, ModuleType] = {
     "gptq": gptq,
@@ -32,12 +38,11 @@ _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 def read_settings(source: Source) -> Settings | None:
     """Returns how another tool quantized this checkpoint, if one did."""
-    found = source.files().json("config.json").get("quantization_config")
+    found = source.json("config.json").get("quantization_config")
     values = Settings(found or {}).values
     for name, method in SIDE_FILES.items():
-        if (path := source.folder / name).is_file():
-            side = parse_json(path.read_bytes(), path)
-            side = {_OLD_KEYS.get(key, key): value for key, value in side.items()}
+        if source.has(name):
+            side = {_OLD_KEYS.get(key, key): value for key, value in source.json(name).items()}
             for key in (*gptq.PER_LAYER, "checkpoint_format", "format"):
                 if key in values and values[key] != side.get(key, values[key]):
                     raise ValueError(f"config.json and {name} disagree about {key}.")
@@ -47,16 +52,21 @@ def read_settings(source: Source) -> Settings | None:
     return Settings(values) if values else None
 
 
+def stored_layers(settings: Settings, shapes: Shapes, tensors: Tensors | None) -> dict[str, Stored]:
+    """Returns how each quantized path is stored. Without the tensors, it goes by the settings."""
+    describe = _reader(settings)
+    matrices = [path for path, shape in shapes.items() if len(shape) == 2]
+    found = {path: describe(_layer(path, shapes), tensors) for path in matrices}
+    return {path: layer for path, layer in found.items() if layer}
+
+
 def open_weights(
-    source: Source, settings: Settings, shapes: dict[str, tuple[int, ...]]
-) -> Callable[[str], Any]:
+    source: Source, settings: Settings, shapes: Shapes, mesh: Mesh | None = None
+) -> dense.Reader:
     """Checks the settings, then the files' headers, and returns a reader of paths."""
-    describe = LAYOUTS[settings.choice("quant_method", list(LAYOUTS))].reader(settings)
-    tensors, stored = Tensors(source), dict[str, Stored]()
-    for path, shape in shapes.items():
-        sides = shape[::-1] if path in TABLES else shape
-        if len(shape) == 2 and (layer := describe(Layer(module_name(path), *sides), tensors)):
-            stored[path] = layer
+    _reader(settings)  # before the weights are fetched
+    tensors = Tensors(source)
+    stored = stored_layers(settings, shapes, tensors)
     wanted = dense.specs({path: shape for path, shape in shapes.items() if path not in stored})
     notes: dict[str, str] = {}
     for path, layer in stored.items():
@@ -69,18 +79,33 @@ def open_weights(
     dense.check_tensors(tensors, source, wanted, notes, unused)
     dtype = tensors[tensor_name("norm")].dtype
 
-    def read(path: str) -> Any:
+    def read(path: str, fmt: Format | None = None) -> Any:
         if path not in stored:
-            return dense.read(tensors, path)
-        module = module_name(path)
-        found = {suffix: tensors[f"{module}.{suffix}"] for suffix in stored[path].tensors}
-        for suffix, (_, types) in stored[path].tensors.items():
-            if types == FLOATS and not np.isfinite(found[suffix]).all():
-                raise ValueError(f"{module}.{suffix} holds NaN or infinite values.")
-        weight, axes = stored[path].read(found), (int(path in TABLES),)
+            return dense.read(tensors, mesh, path, fmt)
+        (module, inputs, outputs), layer = _layer(path, shapes), stored[path]
+        take = tensors.mapped if mesh else tensors.__getitem__
+        unpack = functools.partial(layer.read, {x: take(f"{module}.{x}") for x in layer.tensors})
+        if mesh:
+            weight = read_packed(unpack, path, (inputs, outputs), layer.format, mesh)
+        else:
+            weight = unpack(Piece())
+        check_finite(f"{module}.scales", weight.scales)
+        axes = (int(path in TABLES),)
         return dataclasses.replace(weight, dtype=dtype, weight_shape=shapes[path], in_axes=axes)
 
     return read
+
+
+def _reader(settings: Settings) -> Describe:
+    return LAYOUTS[settings.choice("quant_method", list(LAYOUTS))].reader(settings)
+
+
+def _layer(path: str, shapes: Shapes) -> Layer:
+    return Layer(module_name(path), *shapes[path][:: -1 if path in TABLES else 1])
+
+
+def rounds_activations(weight: Any) -> bool:
+    return is_quantized(base := base_of(weight)) and base.format.activations is not None
 
 
 def plan(model: Model, layout: str) -> Export:
@@ -114,6 +139,14 @@ def _plan(model: Model, layout: str) -> Export:
         raise ValueError(f"its {tables[0]} is quantized, and it is written for linear layers only")
     if turned := [module for module, weight in layers.items() if weight.in_axes != (0,)]:
         raise ValueError(f"the groups of {turned[0]} lie along its outputs")
+    for module, weight in layers.items():
+        if weight.format.rotation or weight.smoothing is not None:
+            change = "rotates" if weight.format.rotation else "smooths"
+            raise ValueError(f"{module} {change} its inputs as it runs, which other tools do not")
+        if rounds_activations(weight):
+            raise ValueError(
+                f"{module} rounds its activations, until with_activations(model, None) stops that"
+            )
     kernels = [module_name(path) for path in weights if path not in TABLES]
     floats = [module for module in kernels if module not in layers]
     export = LAYOUTS[layout].plan(layers, [*floats, "lm_head"], dense.float_type(model))

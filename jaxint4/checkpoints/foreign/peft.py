@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint4.checkpoints import dense
-from jaxint4.checkpoints.foreign.settings import Settings, starts
+from jaxint4.checkpoints.checks import check_finite
+from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.names import module_name
+from jaxint4.checkpoints.shards import write_file
 from jaxint4.checkpoints.source import Source, locate
-from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors, write_file
-from jaxint4.checkpoints.weights import check_finite
+from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
 from jaxint4.core.lora import LoraArray, is_lora
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees import dequantize, named_leaves
@@ -37,11 +38,11 @@ _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
 
 
 def is_adapter(source: Source) -> bool:
-    return (source.folder / CONFIG).is_file()
+    return source.has(CONFIG)
 
 
 def read_settings(source: Source) -> Settings:
-    settings = Settings(files.parse_json((source.folder / CONFIG).read_bytes(), CONFIG), CONFIG)
+    settings = Settings(source.json(CONFIG), CONFIG)
     settings.choice("peft_type", ["lora"])
     settings.choice("task_type", ["causal_lm"], "causal_lm")
     settings.choice("bias", ["none"], "none")
@@ -65,8 +66,10 @@ def find_base(source: Source, settings: Settings) -> Source:
         raise ValueError(f"{source} does not name its base. {advice}")
     if (beside := source.folder.parent / name).is_dir():
         return Source(beside)
+    if not isinstance(revision := settings.get("revision"), str | None):
+        raise ValueError(f"{CONFIG} needs revision to be text, got {revision!r}.")
     try:
-        return locate(name, revision=settings.get("revision"))
+        return locate(name, revision=revision)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"The base of {source} is missing: {error} {advice}") from error
 
@@ -87,7 +90,7 @@ def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArra
     copies = _copies_of_tables(tensors, weights)
     dense.check_tensors(tensors, source, wanted, unused=copies, config=CONFIG)
 
-    dropout = _number(settings, "lora_dropout", 0)
+    dropout = settings.number("lora_dropout", 0)
     if not 0 <= dropout < 1:
         raise ValueError(f"{CONFIG} needs lora_dropout to be at least 0 and below 1.")
     adapters = {}
@@ -96,7 +99,7 @@ def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArra
         a, b = map(jnp.asarray, (up, down) if path == "lm_head" else (down.T, up.T))
         for factor in (a, b):
             check_finite(f"The adapter of {path}", factor)
-        alpha = _number(_own(settings, path, "alpha_pattern", "lora_alpha"), "lora_alpha", 8)
+        alpha = _own(settings, path, "alpha_pattern", "lora_alpha").number("lora_alpha", 8)
         scale = alpha / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
         adapters[path] = LoraArray(None, a, b, scale, dropout, a.dtype)  # type: ignore[arg-type]
     return adapters
@@ -106,7 +109,7 @@ def with_tokenizer(base: files.Files, source: Source) -> files.Files:
     """A fine-tune may come with its own chat template, in either of two files."""
     own = {name: data for name, data in source.files().contents if name != "config.json"}
     kept = dict(base.contents)
-    if source.files().json("tokenizer_config.json").get("chat_template"):
+    if source.json("tokenizer_config.json").get("chat_template"):
         kept.pop("chat_template.jinja", None)
     return files.Files(tuple((kept | own).items()))
 
@@ -120,8 +123,10 @@ def _is_target(settings: Settings, module: str) -> bool:
     def among(key: str) -> bool:
         if isinstance(pattern := settings.get(key), str):
             is_all = pattern == "all-linear"
-            return module.endswith("_proj") if is_all else starts(rf"(?:{pattern})\Z", module)
-        return any(f".{module}".endswith(f".{name}") for name in settings.names(key))
+            return (
+                module.endswith("_proj") if is_all else settings.starts(rf"(?:{pattern})\Z", module)
+            )
+        return f".{module}".endswith(tuple(f".{name}" for name in settings.names(key)))
 
     if among("exclude_modules") or not among("target_modules"):
         return False
@@ -134,16 +139,11 @@ def _is_target(settings: Settings, module: str) -> bool:
 
 def _own(settings: Settings, path: str, patterns_key: str, key: str) -> Settings:
     """The settings for one module: the first pattern that matches the end of its name wins."""
+    module = module_name(path)
     for pattern, value in settings.part(patterns_key).values.items():
-        if starts(rf"(.*\.)?({pattern})$", module_name(path)):
+        if settings.starts(rf"(.*\.)?({pattern})$", module):
             return Settings({key: value}, f"{CONFIG}'s {patterns_key}")
     return settings
-
-
-def _number(settings: Settings, key: str, default: float) -> float:
-    if type(value := settings.get(key, default)) not in (int, float) or not math.isfinite(value):
-        raise ValueError(f"{settings.name} needs {key} to be a number, got {value!r}.")
-    return float(value)
 
 
 def _copies_of_tables(tensors: Tensors, weights: dict[str, Any]) -> set[str]:

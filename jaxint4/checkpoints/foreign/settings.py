@@ -1,24 +1,37 @@
 """Reading another tool's settings so that none that changes the output goes unseen."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Collection, Sequence
+import re
+import time
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-_PATTERN_SECONDS = 1.0
-_MOST_REPEATS = 10_000  # compiling writes each counted repeat out, and has no time limit
+MOST_NAMES = 16_384
+MOST_PATTERN_SECONDS = 5.0
+# Compiling writes each counted repeat out, and has no time limit.
+MOST_PATTERN_LENGTH, MOST_REPEATS = 4096, 100
+_PLAIN = re.compile(r"[\w.]*")
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """A JSON object, and what to call it in an error. A null counts as absent."""
+    """A JSON object, and what to call it in an error. A null counts as absent.
+
+    Attributes:
+        seconds: What is left for matching patterns, which the object's parts share.
+    """
 
     values: dict[str, Any]
     name: str = "quantization_config"
+    seconds: list[float] = dataclasses.field(default_factory=lambda: [MOST_PATTERN_SECONDS])
 
     def __post_init__(self) -> None:
         if not isinstance(self.values, dict):
             raise ValueError(f"{self.name} must be an object, got {self.values!r}.")
+        if len(self.values) > MOST_NAMES:
+            raise ValueError(f"{self.name} has over {MOST_NAMES} entries.")
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
@@ -31,7 +44,7 @@ class Settings:
                 f"{self.name} has {key}={value!r}, which is not supported. "
                 f"It must be {' or '.join(map(repr, allowed))}."
             )
-        return value
+        return allowed[allowed.index(value)]  # so 4.0 gives 4
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.choice(key, (True, False), default))
@@ -40,6 +53,11 @@ class Settings:
         if type(value := self.get(key, default)) is not int or value < 1:
             raise ValueError(f"{self.name} needs {key} to be a positive integer, got {value!r}.")
         return value
+
+    def number(self, key: str, default: float) -> float:
+        if type(value := self.get(key, default)) not in (int, float) or not abs(value) < 1e30:
+            raise ValueError(f"{self.name} needs {key} to be a number, got {value!r}.")
+        return float(value)
 
     def group_size(self, default: int | None = None) -> int | None:
         """Returns None for one scale per channel, which these tools write as -1."""
@@ -50,10 +68,12 @@ class Settings:
         value = self.get(key, [])
         if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
             raise ValueError(f"{self.name} needs {key} to be a list of names, got {value!r}.")
+        if len(value) > MOST_NAMES:
+            raise ValueError(f"{self.name} lists over {MOST_NAMES} names in {key}.")
         return value
 
     def part(self, key: str) -> "Settings":
-        return Settings(self.get(key, {}), f"{self.name}.{key}")
+        return Settings(self.get(key, {}), f"{self.name}.{key}", self.seconds)
 
     def refuse_others(self, known: Collection[str]) -> None:
         """Any other key must be off or empty. `known` are read, or never change the output."""
@@ -61,28 +81,50 @@ class Settings:
             value = repr(self.values[unknown[0]])[:200]
             raise ValueError(f"{self.name} sets {unknown[0]}={value}, which is not supported.")
 
+    def starts(self, pattern: str, module: str) -> bool:
+        """Whether one of the checkpoint's regular expressions matches the start of a name."""
+        started = time.process_time()
+        try:
+            if self.seconds[0] <= 0:
+                raise TimeoutError
+            return _compiled(pattern).match(module, timeout=self.seconds[0]) is not None
+        except TimeoutError:
+            raise ValueError(
+                f"The patterns of {self.name} timed out at {pattern[:200]!r}: together they may "
+                f"take {MOST_PATTERN_SECONDS:g} seconds."
+            ) from None
+        finally:
+            self.seconds[0] -= time.process_time() - started
 
-def starts(pattern: str, module: str) -> bool:
-    """Whether a checkpoint's regular expression matches the start of a module's name."""
+    def leaves_out(self, key: str) -> Callable[[str, bool], bool]:
+        """Returns whether a list of modules to leave float covers one, given if that is packed.
+
+        Transformers 4 matched any part of a name and 5 matches either end. Where they differ, the
+        files show which one wrote them.
+        """
+        names = tuple(self.names(key))
+        patterns = [name for name in names if not _PLAIN.fullmatch(name)]
+        parents = tuple(f"{name.removesuffix('.')}." for name in names)
+        return lambda module, is_packed: (
+            module.endswith(names)
+            or module.startswith(parents)
+            or any(self.starts(rf"(?:{x})(?:(?<=\.)|(?=\.|$))", module) for x in patterns)
+            or (not is_packed and any(name in module for name in names))
+        )
+
+
+@functools.lru_cache(MOST_NAMES)
+def _compiled(pattern: str) -> Any:
     import regex
 
-    if math.prod(max(1, int(n)) for n in regex.findall(r"\{(\d+)", pattern)) > _MOST_REPEATS:
-        raise ValueError(f"The pattern {pattern[:200]!r} has over {_MOST_REPEATS} repeats.")
+    if len(pattern) > MOST_PATTERN_LENGTH:
+        raise ValueError(
+            f"The pattern {pattern[:200]!r} has over {MOST_PATTERN_LENGTH} characters."
+        )
+    if math.prod(max(1, int(n)) for n in re.findall(r"\{\s*(\d+)", pattern)) > MOST_REPEATS:
+        raise ValueError(f"The pattern {pattern[:200]!r} has over {MOST_REPEATS} repeats.")
     try:
-        return regex.match(pattern, module, timeout=_PATTERN_SECONDS) is not None
-    except (regex.error, TimeoutError) as error:
+        re.compile(pattern)  # as its writer did. `regex` has the time limit, and takes more syntax
+        return regex.compile(pattern, cache_pattern=False)
+    except (re.error, regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"The pattern {pattern[:200]!r} cannot be used: {error}.") from error
-
-
-def is_left_out(module: str, patterns: Sequence[str], is_packed: bool) -> bool:
-    """Whether a list of modules to leave float covers this one.
-
-    Transformers 4 matched any part of a name and 5 matches either end. Where they differ, the
-    files show which one wrote them.
-    """
-    return any(
-        module.endswith(pattern)
-        or starts(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))", module)
-        or (pattern in module and not is_packed)
-        for pattern in patterns
-    )

@@ -1,0 +1,96 @@
+"""What a weight must be before a file holds it or a kernel reads it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint4.core import packing
+from jaxint4.core.array import QuantizedArray, is_quantized
+from jaxint4.core.lora import is_lora
+from jaxint4.core.sharding import to_host
+
+_SCALES = ("bfloat16", "float16", "float32")
+
+
+def check_finite(name: str, weight: Any) -> None:
+    """Takes a float, quantized or adapted weight. A double-quantized NaN shows in a meta-scale."""
+    for leaf in jax.tree.leaves(weight):
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and not _is_finite(leaf):
+            raise ValueError(f"{name} holds NaN or infinite values as {weight.dtype}.")
+
+
+def holds_codes(weight: QuantizedArray) -> bool:
+    """False for what only has a weight's structure, such as a mask or a gap from `partition`."""
+    return hasattr(weight.words, "dtype") and np.dtype(weight.words.dtype).kind == "u"
+
+
+def check_packing(name: str, weight: QuantizedArray) -> None:
+    """Refuses arrays in "panels" that the format does not imply: kernels read them unchecked."""
+    shape, axes, fmt = weight.weight_shape, weight.in_axes, weight.format
+    are_whole = all(type(number) is int for number in (*shape, *axes))
+    if not (are_whole and axes and min(shape, default=0) > 0):
+        raise ValueError(f"{name} cannot have the shape {shape} and the input axes {axes}.")
+    if len({*axes} & {*range(len(shape))}) != len(axes):
+        raise ValueError(f"{name} has the shape {shape}, so {axes} cannot be its input axes.")
+
+    stack, inputs, width = weight.words.shape[:-3], weight.inputs, packing.PANEL
+    panels, groups = -(-weight.outputs // width), packing.padded_groups(inputs, fmt, "panels")
+    rows = -(-groups // packing.GROUPS_PER_ROW)
+    depth = packing.padded_inputs(inputs, "panels") * fmt.bits // 32
+    wanted = {
+        "words": ((panels, depth, width), ("uint32",)),
+        "scales": ((panels, groups, width), ("uint8",) if fmt.double_quant else _SCALES),
+        "zeros": fmt.has_zero_points and ((panels, rows, width), (f"uint{4 * fmt.bits}",)),
+        "meta_scales": fmt.double_quant and ((panels, rows), ("float32",)),
+        "order": weight.order is not None and ((inputs,), ("int32", "int64")),
+        "smoothing": weight.smoothing is not None and ((inputs,), _SCALES),
+    }
+    for part, spec in wanted.items():
+        if (leaf := getattr(weight, part)) is None and not spec:
+            continue
+        found = getattr(leaf, "shape", None), str(getattr(leaf, "dtype", None))
+        if not spec or found[0] != (*stack, *spec[0]) or found[1] not in spec[1]:
+            raise ValueError(f"the {part} of {name} do not suit its shape {shape} and {fmt}.")
+
+
+def check_order(name: str, weight: QuantizedArray) -> None:
+    """Products take each entry of an order as an index, on trust."""
+    if weight.order is None:
+        return
+    if (np.sort(to_host(weight.order)) != np.arange(weight.inputs)).any():
+        raise ValueError(f"the order of {name} does not list each input once.")
+
+
+def is_whole(weight: Any) -> bool:
+    """Whether this is a weight that a model can multiply by."""
+    if is_lora(weight):
+        return not is_lora(weight.base) and is_whole(weight.base) and adapts(weight, weight.base)
+    if is_quantized(weight):
+        return holds_codes(weight)
+    return hasattr(weight, "dtype") and jnp.issubdtype(weight.dtype, jnp.floating)
+
+
+def adapts(lora: Any, base: Any) -> bool:
+    """Whether an adapter's factors multiply out to this matrix's shape."""
+    factors = lora.a, lora.b
+    if not all(is_whole(x) and not is_quantized(x) and x.ndim == 2 for x in factors):
+        return False
+    (rows, rank), (inner, columns) = (x.shape for x in factors)
+    return rank == inner and (rows, columns) == getattr(base, "shape", None)
+
+
+def _is_finite(array: Any) -> bool:
+    is_here = isinstance(array, np.ndarray) or [d.platform for d in array.devices()] == ["cpu"]
+    if not (is_here and array.dtype.name in _SCALES and array.size):
+        return bool(_all_finite(array))
+    # Read as integers, NaNs and infinities are the largest of each sign. Nothing is compiled.
+    bits, size = np.asarray(array), array.dtype.itemsize
+    high, low = np.array([np.inf, -np.inf], array.dtype).view(f"u{size}").tolist()
+    return bool(bits.view(f"i{size}").max() < high and bits.view(f"u{size}").max() < low)
+
+
+@jax.jit
+def _all_finite(array: Any) -> Any:
+    return jnp.isfinite(array).all()
