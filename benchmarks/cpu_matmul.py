@@ -138,7 +138,7 @@ def byte_dots() -> Turn:
     sums = list(map(Variable, starts))
     with fn.loop(passes):
         for cell in sums:
-            cell.set(integers.add_quads(cell.get(), factor, factor))
+            cell.set(integers.add_products(cell.get(), factor, factor))
     memory.store(add_up(cell.get() for cell in sums))
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(processor.compile_function(module, "dots", host))
     work = passes * len(sums) * 4 * host.lanes * len(os.sched_getaffinity(0))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import Array, lax
 
 from jaxint4.core.array import over_stack
 from jaxint4.core.lora import LoraArray
+from jaxint4.ops.narrow import narrow_dot
 
 Factors = Sequence[tuple[Array, Array]]
 
@@ -43,7 +43,7 @@ def _updates(x: Array, weights: list[LoraArray], transpose: bool, dtype: np.dtyp
 
     def of_matrices(x: Array, factors: Factors) -> list[Array]:
         rows = x.reshape(np.prod(x.shape[:-1], dtype=int), x.shape[-1])
-        updates = _low_rank((scales, first.compute_dtype, x.dtype, dtype), rows, factors)
+        updates = _low_rank(rows, factors, scales, first.compute_dtype, dtype)
         return [update.reshape(*x.shape[:-1], update.shape[-1]) for update in updates]
 
     if first.ndim == 2 or x.ndim == 1:
@@ -62,53 +62,12 @@ def _keep(key: Array, share: float, shape: tuple[int, ...]) -> Array:
     return bits < np.uint32(min(share * 2**32, 2**32 - 1))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _low_rank(static: Any, x: Array, factors: Factors) -> list[Array]:
-    """`scale * x @ down @ up` for each pair.
-
-    JAX's own gradient would round the factors' to 16 bits, and widen and transpose the activations.
-    """
-    return _forward(static, x, factors)[0]
-
-
-def _forward(static: Any, x: Array, factors: Factors) -> tuple[list[Array], Any]:
-    scales, compute, _, out_dtype = static
-    x = x.astype(compute)
-    downs, edges, gains = _side_by_side(factors, scales, compute)
-    inner = (_dot(x, downs) * gains).astype(compute)
-    parts = zip(jnp.split(inner, edges, 1), factors, strict=True)
-    updates = [_dot(part, up.astype(compute)).astype(out_dtype) for part, (_, up) in parts]
-    return updates, (x, inner, factors)
-
-
-def _backward(static: Any, kept: Any, pulls: list[Array]) -> tuple[Array, Factors]:
-    (scales, compute, x_dtype, _), (x, inner, factors) = static, kept
-    downs, edges, gains = _side_by_side(factors, scales, compute)
-    pulls = [pull.astype(compute) for pull in pulls]
-    back = [_dot(g, _turned(up.astype(compute))) for g, (_, up) in zip(pulls, factors, strict=True)]
-    at_inner = (jnp.concatenate(back, 1) * gains).astype(compute)
-    at_downs = jnp.split(_dot(_turned(at_inner), x), edges)
-    at_ups = map(_dot, jnp.split(_turned(inner), edges), pulls)
-    gradients = [
-        (_turned(at_down).astype(down.dtype), at_up.astype(up.dtype))
-        for at_down, at_up, (down, up) in zip(at_downs, at_ups, factors, strict=True)
-    ]
-    return _dot(at_inner, _turned(downs)).astype(x_dtype), gradients
-
-
-_low_rank.defvjp(_forward, _backward)
-
-
-def _side_by_side(factors: Factors, scales: Any, dtype: np.dtype) -> tuple[Array, Any, Any]:
-    ranks = [down.shape[1] for down, _ in factors]
-    downs = jnp.concatenate([down.astype(dtype) for down, _ in factors], 1)
-    return downs, np.cumsum(ranks)[:-1], np.repeat(np.float32(scales), ranks)[None]
-
-
-def _dot(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
-
-
-def _turned(matrix: Array) -> Array:
-    """XLA's CPU product keeps to bfloat16 only if no transpose is folded into it."""
-    return lax.optimization_barrier(lax.optimization_barrier(matrix).T)
+def _low_rank(
+    x: Array, factors: Factors, scales: Sequence[float], compute: np.dtype, dtype: np.dtype
+) -> list[Array]:
+    """`scale * x @ down @ up` for each pair, reading x once."""
+    downs, ups = zip(*factors, strict=True)
+    ranks = [down.shape[1] for down in downs]
+    inner = narrow_dot(x, jnp.concatenate(downs, 1), compute, jnp.float32)
+    parts = jnp.split(inner * np.repeat(np.float32(scales), ranks)[None], np.cumsum(ranks)[:-1], 1)
+    return [narrow_dot(part, up, compute, dtype) for part, up in zip(parts, ups, strict=True)]

@@ -26,10 +26,14 @@ def bind(
     x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
 ) -> Array:
     leaves, tree = jax.tree.flatten(weights)
-    # Under shard_map, the result varies over every mesh axis that an operand varies over.
-    if axes := frozenset().union(*map(_varying, leaves)) - _varying(x):
-        x = lax.pcast(x, tuple(sorted(axes)), to="varying")
+    x = varying_with(x, leaves)
     return product_p.bind(x, *leaves, tree=tree, product=product, implementation=implementation)
+
+
+def varying_with(x: Array, others: Sequence[Array]) -> Array:
+    """Under shard_map, a result varies over every mesh axis that an operand varies over."""
+    axes = frozenset().union(*map(_varying, others)) - _varying(x)
+    return lax.pcast(x, tuple(sorted(axes)), to="varying") if axes else x
 
 
 def _varying(array: Array) -> frozenset[str]:
@@ -57,11 +61,14 @@ def _result_type(x: Any, *leaves: Any, tree: Any, product: Product, **_: Any) ->
     )
 
 
+def is_alone(context: Any) -> bool:
+    """Whether a lowering is for one device. An array that left a mesh keeps it in its type."""
+    return getattr(context.module_context.axis_context, "num_devices", None) == 1
+
+
 def _lowering(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
-    # An array that was moved from a mesh to one device keeps that mesh in its type.
-    alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
-    rule = mlir.lower_fun(functools.partial(_lower, platform, alone), multiple_results=False)
-    return rule(context, *operands, **params)
+    lower = functools.partial(_lower, platform, is_alone(context))
+    return mlir.lower_fun(lower, multiple_results=False)(context, *operands, **params)
 
 
 def _lower(

@@ -1,10 +1,10 @@
 """The CPU kernel against NumPy, on each instruction set that this machine can run."""
 
-import ctypes
 import dataclasses
-import mmap
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,178 +12,57 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.ops import cpu
-from jaxint4.ops.activations import byte_levels
+from jaxint4.ops import cpu, dispatch
 from jaxint4.ops.cpu import ffi, processor
 from jaxint4.ops.product import Product
+from tests.ops.cpu_cases import (
+    HOST,
+    REMOVED,
+    TYPES,
+    assert_right,
+    random_case,
+    random_packed,
+    without,
+)
 
-HOST = processor.host()
-TYPES = ("float32", "bfloat16", "float16")
 FLOAT32 = Product(False, np.dtype("float32"))
-REMOVED = {
-    "host": (),
-    "plain avx512": ("avx512vnni", "avx512bf16", "avx512fp16", "avx10", "amx"),
-    "avx-vnni": ("avx512", "avx10", "amx"),
-    "avx2": ("avx512", "avx10", "amx", "avxvnni", "gfni"),
-}
 
 pytestmark = pytest.mark.skipif(not HOST.is_supported, reason="needs Linux on x86-64 with AVX2")
 
 
 @pytest.fixture(params=REMOVED)
 def instruction_set(request, monkeypatch):
-    features = frozenset(f for f in HOST.features if not f.startswith(REMOVED[request.param]))
-    if request.param != "host" and features == HOST.features:
+    chosen = without(request.param)
+    if request.param != "host" and chosen == HOST:
         pytest.skip("the same as the host's")
-    monkeypatch.setattr(processor, "host", lambda: processor.Processor(HOST.name, features))
+    monkeypatch.setattr(processor, "host", lambda: chosen)
     return list(REMOVED).index(request.param)
-
-
-def random_packed(rng, inputs, outputs, fmt, scale_type="bfloat16", in_bytes=False):
-    """Random bits as a weight, padding too, and the matrix that the layout says they stand for."""
-    panels, padded, bits = -(-outputs // 64), inputs + -inputs % 8, fmt.bits
-    length = min(fmt.group_size or inputs, inputs)
-    groups = 1 if length == inputs else -(-padded // length)
-    quads, k, mask = -(-groups // 4), np.arange(inputs), 2**bits - 1
-    g, place = k // length, k % (32 // bits)
-
-    words = rng.integers(0, 2**32, (panels, padded * bits // 32, 64), np.uint32)
-    codes = words[:, k // (32 // bits)] >> (place % 2 * 16 + place // 2 * bits)[:, None] & mask
-    zeros, zero, meta = None, 2 ** (bits - 1), None
-    if fmt.has_zero_points:
-        zeros = rng.integers(0, 2 ** (4 * bits), (panels, quads, 64), f"uint{4 * bits}")
-        zero = zeros[:, g // 4] >> (g % 4 * bits)[:, None] & mask
-    if fmt.double_quant:
-        scales = rng.integers(0, 256, (panels, groups, 64), np.uint8)
-        top, stride = (rng.integers(*ends, (panels, quads)) for ends in ((15000, 15500), (1, 4)))
-        meta = (top << 16 | stride).astype(np.int32).view(np.float32)
-        patterns = top[:, g // 4, None] - scales[:, g] * stride[:, g // 4, None]
-        factors = (patterns << 16).astype(np.int32).view(np.float32)
-    else:
-        scales = rng.uniform(0.002, 0.02, (panels, groups, 64)).astype(scale_type)
-        factors = scales[:, g]
-    table = np.multiply(*byte_levels(fmt.levels)) if fmt.levels and in_bytes else fmt.levels
-    levels = np.array(table)[codes] if fmt.levels else codes - zero
-    matrix = (levels * factors.astype(float)).swapaxes(0, 1).reshape(inputs, -1)[:, :outputs]
-    static = fmt, (inputs, outputs), (0,), np.dtype("float32"), "panels"
-    return j4.QuantizedArray(words, scales, zeros, meta, *static), matrix
-
-
-def random_case(rng):
-    """Returns x, the weights, the product and the float64 matrix that x is multiplied by."""
-    inputs = int(rng.choice([rng.integers(1, 40), rng.integers(40, 700), 64 * rng.integers(1, 9)]))
-    widths = [int(rng.choice([rng.integers(1, 300), 128])) for _ in range(rng.integers(1, 4))]
-    rows = int(rng.choice([1, 1, 2, rng.integers(3, 9), rng.integers(9, 200), 530]))
-    activations = rng.choice([None, None, None, None, "int8", "int4"])
-    is_dense, transposed = (not activations and bool(rng.random() < 0.3) for _ in range(2))
-    if is_dense:
-        weight = rng.standard_normal((inputs, widths[0])).astype(rng.choice(TYPES))
-        made = [(weight, weight.astype(float))]
-    else:
-        grid = str(rng.choice(["int4", "int4", "nf4", "fp4", "int8"]))
-        group = rng.choice([None, 1, 3, 12, 16, 32, 33, 64, 64, 100, 128, 129, 256])
-        symmetric = grid.startswith("int") and bool(rng.random() < 0.4)
-        fmt = j4.Format(grid, group, symmetric, rng.choice([None, None, "int8"]))
-        scale_type, widths = rng.choice(TYPES), widths[:1] if transposed else widths
-        made = [random_packed(rng, inputs, width, fmt, scale_type, activations) for width in widths]
-    weights, matrices = zip(*made, strict=True)
-    matrix = matrices[0].T if transposed else np.concatenate(matrices, axis=1)
-    x = rng.standard_normal((rows, len(matrix))).astype(rng.choice(TYPES))
-    out_dtype = np.dtype(rng.choice(["float32", "float32", *TYPES]))
-    return x, weights, Product(transposed, out_dtype, activations), matrix
-
-
-def rounded(x, activations):
-    """The codes are found in float32, where ties fall as they do in the kernel."""
-    largest = np.float32(127 if activations == "int8" else 7)
-    runs = np.split(np.float32(x), range(64, x.shape[1], 64), axis=1)
-    peaks = [abs(run).max(1, keepdims=True) for run in runs]
-    pairs = zip(runs, peaks, strict=True)
-    return np.hstack([np.round(r * (largest / p)) * (p.astype(float) / largest) for r, p in pairs])
-
-
-def assert_right(result, x, weights, product, matrix):
-    """Each element is within rounding of its own terms, so one wrong weight shows."""
-    seen = rounded(x, product.activations) if product.activations else x.astype(float)
-    exact, size = seen @ matrix, abs(seen) @ abs(matrix)
-    choice = cpu.plan.pick_kernel(x, weights[0], product, processor.host())
-    precision = 2.0**-8 if choice.arithmetic == "pairs" else 1e-6
-    limits = jnp.finfo(product.out_dtype)
-    allowed = precision * size + float(limits.eps) / 2 * abs(exact) + float(limits.tiny)
-    assert (result.shape, result.dtype) == (exact.shape, product.out_dtype)
-    assert (abs(np.asarray(result, float) - exact) <= allowed).all(), choice
 
 
 def run(x, weights, product=FLOAT32):
     return np.asarray(jax.jit(lambda x, ws: cpu.multiply(x, ws, product))(x, weights))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_products_match_numpy(instruction_set, seed, monkeypatch):
     monkeypatch.setenv("JAXINT4_NUM_THREADS", str(1 + seed % 3))
     x, weights, product, matrix = random_case(np.random.default_rng([instruction_set, seed]))
     assert_right(run(x, weights, product), x, weights, product, matrix)
 
 
-def guarded(array, side):
-    """A copy that starts (side 0) or ends (side 1) at a page that faults when touched."""
-    page, size = mmap.PAGESIZE, array.nbytes + -array.nbytes % mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for offset in (0, page + size):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    start = page + side * (size - array.nbytes)
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+def test_guard_pages_many_threads_and_a_fork():
+    command = [sys.executable, "-m", "tests.ops.cpu_fuzz", "0", "1"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=400)
+    assert done.returncode == 0, done.stdout[-300:] + done.stderr
 
 
-def call_handler(handler, operands, results, plan):
-    """Stands in for XLA, so that the test decides where every buffer lies."""
-    alive = []
-
-    def block(slots):
-        alive.append(np.array(slots, np.uint64))
-        return alive[-1].ctypes.data
-
-    def struct(fields):
-        by_slot = {ffi.OFFSETS[name] // 8: value for name, value in fields.items()}
-        return block([by_slot.get(slot, 0) for slot in range(24)])
-
-    def buffers(arrays):
-        return block([struct({"Buffer.data": array.ctypes.data}) for array in arrays])
-
-    attribute = struct({"Array.size": plan.size, "Array.data": plan.ctypes.data})
-    frame = {
-        "CallFrame.args.size": len(operands),
-        "CallFrame.args.args": buffers(operands),
-        "CallFrame.rets.rets": buffers(results),
-        "CallFrame.attrs.attrs": block([attribute]),
-    }
-    assert handler(struct(frame)) is None
-
-
-@pytest.mark.parametrize("seed", range(100, 130))
-def test_nothing_is_touched_outside_the_buffers(instruction_set, seed, monkeypatch):
-    handlers = {}
-    monkeypatch.setattr(cpu, "_target", cpu._target.__wrapped__)
-    monkeypatch.setattr(jax.ffi, "pycapsule", lambda handler: handler)
-    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda n, h, **_: handlers.update({n: h}))
-
-    def ffi_call(target, types):
-        def call(*operands, plan):
-            for side in (0, 1):
-                # Bytes of 255 are NaNs, which spoil the result if read before they are written.
-                blanks = (np.full(t.size * t.dtype.itemsize, 255, np.uint8) for t in types)
-                results = [guarded(blank, side) for blank in blanks]
-                call_handler(handlers[target], [guarded(a, side) for a in operands], results, plan)
-            return results[0].view(types[0].dtype).reshape(types[0].shape), None
-
-        return call
-
-    monkeypatch.setattr(jax.ffi, "ffi_call", ffi_call)
-    x, weights, product, matrix = random_case(np.random.default_rng([instruction_set, seed]))
-    assert_right(cpu.multiply(x, weights, product), x, weights, product, matrix)
+@pytest.mark.filterwarnings("ignore::jaxint4.SlowPathWarning")
+@pytest.mark.parametrize("seed", range(8))
+def test_random_products_without_avx2(seed, monkeypatch):
+    monkeypatch.setattr(processor, "host", lambda: processor.Processor("core2", frozenset()))
+    x, weights, product, matrix = random_case(np.random.default_rng(seed))
+    multiply = jax.jit(lambda x, ws: dispatch.multiply(x, ws, product, "cpu", None))
+    assert_right(multiply(x, weights), x, weights, product, matrix)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -208,13 +87,15 @@ def test_extreme_magnitudes(magnitude):
 
 
 def test_the_largest_codes_and_digits_do_not_overflow(instruction_set):
+    rounding = Product(False, FLOAT32.out_dtype, "int8")
     for fmt in (j4.Format(group_size=128), j4.Format("int8", 128)):
         weight, _ = random_packed(np.random.default_rng(0), 256, 64, fmt)
         leaves = np.full_like(weight.words, 2**32 - 1), np.ones_like(weight.scales)
         weight = dataclasses.replace(weight, words=leaves[0], scales=leaves[1])
         weight = dataclasses.replace(weight, zeros=np.zeros_like(weight.zeros))
         x = np.full((1, 256), -0x3F808080, np.float32)
-        np.testing.assert_allclose(run(x, (weight,)), x.sum() * (2**fmt.bits - 1), 1e-5)
+        for result in run(x, (weight,)), run(x, (weight,), rounding):
+            np.testing.assert_allclose(result, x.sum() * (2**fmt.bits - 1), 1e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 100])
@@ -228,7 +109,7 @@ def test_a_value_that_is_not_finite_spoils_its_row_alone(rows, bad):
     assert finite[1:].all()
 
 
-def test_sums_are_float32_for_float16_activations():
+def test_sums_are_float32_for_float16_activations():  # R07
     weight = j4.quantize(np.full((128, 1), 0.01, np.float32), j4.INT4)
     result = j4.matmul(jnp.full((3, 128), 2000, jnp.float16), weight, implementation="cpu")
     np.testing.assert_allclose(np.asarray(result, float), 2560, 0.01)

@@ -4,12 +4,15 @@ Each takes the octet in `steps`. A step multiplies decoded weights by a part of 
 for each of a row's `places`.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import jax.numpy as jnp
 import numpy as np
 
 from jaxint4.ops.cpu import integers
 from jaxint4.ops.cpu.activations import unit_of
-from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, Function, Value, add_up
+from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, I64, Cells, Function, Value, add_up
 from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import Panel
 
@@ -36,6 +39,12 @@ class Floats:
 
     def add_product(self, total: Value, weights: Factor, x: Factor) -> Value:
         return self.fn.fma(weights[0], x[0], total)
+
+    @contextlib.contextmanager
+    def octets(self, sums: Cells) -> Iterator[tuple[Value, Cells]]:
+        """Loops over a span, giving each octet's number and the sums to add its products to."""
+        with self.fn.loop(self.kernel.span_octets) as i:
+            yield i, sums
 
     def finish(self, sums: list[Value], x: Value) -> Value:
         """Returns a span's unscaled sum, given one sum for each place."""
@@ -88,13 +97,15 @@ class Digits(Floats):
         return [(octet + (8 * place + half)).load(I32).splat(self.lanes) for half in (0, 4)]
 
     def add_product(self, total: Value, weights: Factor, x: Factor) -> Value:
-        halves = zip(weights, x, strict=True)
-        if self.kernel.processor.has_byte_dot:
-            for half in halves:
-                total = integers.add_quads(total, *half)
-            return total
-        pairs = add_up(integers.byte_pairs(*half) for half in halves)
-        return total + integers.short_pairs(pairs, self.fn.const(pairs.type, 1))
+        for half in zip(weights, x, strict=True):
+            total = integers.add_products(total, *half)
+        return total
+
+    @contextlib.contextmanager
+    def octets(self, sums: Cells) -> Iterator[tuple[Value, Cells]]:
+        count = self.fn.const(I64, self.kernel.span_octets)
+        with integers.summing(sums, count, self.kernel.processor) as step:
+            yield step
 
     def finish(self, sums: list[Value], x: Value) -> Value:
         low, high = (

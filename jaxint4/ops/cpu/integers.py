@@ -1,9 +1,14 @@
 """The integer dot products of each instruction set. All sum neighbours into a wider lane."""
 
-from jaxint4.ops.cpu.ir import I8, I16, I32, Value
+import contextlib
+from collections.abc import Iterator
+
+from jaxint4.ops.cpu.ir import I8, I16, I32, Cells, Value, Variable
+from jaxint4.ops.cpu.processor import Processor
 
 # The inputs that the bytes of an octet's words hold: low nibbles then high, or word by word.
 BYTE_ORDER = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3, 4, 6, 5, 7)}
+_SHORT_OCTETS = 4  # whose products of nibbles and signed bytes still fit 16 bits
 
 
 def nibbles(word: Value) -> list[Value]:
@@ -19,8 +24,31 @@ def look_up(table: list[int], codes: Value) -> Value:
     return codes.fn.call(f"llvm.x86.{name}", I8 * size, entries, codes.view(I8)).view(I32)
 
 
-def add_quads(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds four products of bytes to each 32-bit lane. Needs `Processor.has_byte_dot`."""
+@contextlib.contextmanager
+def summing(
+    sums: Cells, octets: Value, processor: Processor, worth: int = 1
+) -> Iterator[tuple[Value, Cells]]:
+    """Loops over octets, giving each one's number and the cells for `add_products`.
+
+    Without a byte dot product they are 16 bits wide, and join the sums, times `worth`, when full.
+    """
+    fn, short = octets.fn, I16 * (2 * processor.lanes)
+    if processor.has_byte_dot:
+        with fn.loop(octets) as i:
+            yield i, sums
+        return
+    with fn.loop(octets, _SHORT_OCTETS) as start:
+        shorts = {at: Variable(fn.const(short, 0)) for at in sums}
+        with fn.loop(octets.min(start + _SHORT_OCTETS), start=start) as i:
+            yield i, shorts
+        for at, cell in sums.items():
+            cell.set(cell.get() + short_pairs(shorts[at].get(), fn.const(short, worth)))
+
+
+def add_products(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Adds to each lane, of 16 or 32 bits, the products of the bytes that lie in it."""
+    if total.type.element == "i16":
+        return total + byte_pairs(unsigned, signed)
     name = f"llvm.x86.avx512.vpdpbusd.{_bits(total)}"
     return total.fn.call(name, total.type, total, unsigned.view(I32), signed.view(I32))
 

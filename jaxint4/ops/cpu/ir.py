@@ -152,6 +152,9 @@ class Variable:
         self._cell.store(value)
 
 
+type Cells = dict[tuple[int, ...], Variable]  # the sums of a tile, by their places in it
+
+
 class Module:
     def __init__(self) -> None:
         self.functions: list[Function] = []

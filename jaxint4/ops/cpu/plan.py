@@ -15,8 +15,9 @@ from jaxint4.ops.cpu.processor import Processor
 from jaxint4.ops.product import Product, Weight
 
 _LONGEST_SPAN = 128  # the sums of its digits still fit 16 bits
-_BUFFER_STEPS = 256  # 64 KiB of decoded weights
-_WORK_PER_THREAD = 1 << 17  # multiply-adds that repay the hand-over
+_BUFFER_STEPS = 128  # 32 KiB of decoded weights
+# Weights that repay the hand-over, counted once for every four rows: fewer wait for memory anyway.
+_WORK_PER_THREAD = 1 << 18
 _COPIES_PER_THREAD = 1 << 15
 _MAX_BLOCK_ROWS = {"blocked": blocked.MAX_BLOCK_ROWS, "rounded": rounded.MAX_BLOCK_ROWS}
 
@@ -45,9 +46,9 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
         integer = kernel("rounded", "bytes", tile, vectors, min(stored.group or RUN, RUN))
         return dataclasses.replace(integer, largest_code=LARGEST_CODE[product.activations])
     elif product.transposed:
-        if rows <= 4:
-            return kernel("across", "floats", _even_share(rows, 2 if is_wide else 1), 1, 128)
-    elif rows <= (128 if is_wide else 8):
+        if rows <= (6 if is_wide else 4):
+            return kernel("across", "floats", _even_share(rows, 3 if is_wide else 1), 1, 128)
+    elif rows <= (96 if is_wide else 8):
         span = _round_up(_even_share(stored.group or 64, _LONGEST_SPAN), OCTET)
         span = min(span, stored.group or span)
         can_pair_codes = can_pair and stored.bits == 4
@@ -63,8 +64,8 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
             return streamed
     vectors = 4 if is_wide else 2
     if can_pair:
-        return kernel("blocked", "pairs", 6, vectors, 2 * _BUFFER_STEPS)
-    return kernel("blocked", "floats", 6, vectors, _BUFFER_STEPS)
+        return kernel("blocked", "pairs", 4, vectors, 2 * _BUFFER_STEPS)
+    return kernel("blocked", "floats", 4 if is_wide else 6, vectors, _BUFFER_STEPS)
 
 
 def lay_out(
@@ -73,7 +74,7 @@ def lay_out(
     rows, depth = x.shape
     widths = [product.columns(weight) for weight in weights]
     limit = threads.thread_limit()
-    workers = max(1, min(limit, rows * depth * sum(widths) // _WORK_PER_THREAD))
+    workers = max(1, min(limit, -(-rows // 4) * depth * sum(widths) // _WORK_PER_THREAD))
 
     strip_columns = PANEL
     if kernel.method == "sums":  # long runs of each row, the same number for every thread

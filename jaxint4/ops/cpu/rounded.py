@@ -5,20 +5,16 @@ Sums are exact up to the scaling. `runs` says what a span is.
 """
 
 import itertools
-from collections.abc import Callable
 
 from jaxint4.core.packing import PANEL
 from jaxint4.ops.activations import byte_levels
 from jaxint4.ops.cpu import activations, integers, runs, tiles
-from jaxint4.ops.cpu.ir import F32, I8, I16, I32, Value, Variable
+from jaxint4.ops.cpu.ir import F32, I8, I32, Cells, Value, Variable
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import OCTET, Kernel
 from jaxint4.ops.cpu.packed import WORD_ROW, Panel
 
 MAX_BLOCK_ROWS = 132  # their totals stay in the nearest cache
-_SHORT_OCTETS = 4  # whose products of nibbles and codes still fit 16 bits
-
-Sums = dict[tuple[int, int], Variable]  # by row and column of a tile
 
 
 def compute(task: Value, job: Job, kernel: Kernel) -> None:
@@ -104,32 +100,21 @@ def _add_span(tile: Value, x: Value, weights: _Weights, first: Value, kernel: Ke
     fn, lanes = x.fn, kernel.lanes
     columns = {c: first + c for c in range(0, kernel.vectors * lanes, lanes)}
     records = [x + r * kernel.span_bytes for r in range(kernel.rows)]
-    sums: Sums = {}
+    sums: Cells = {}
     for (r, record), c in itertools.product(enumerate(records), columns):
         start = (record + runs.SUM).load(I32).splat(lanes)
         if kernel.packing.has_zeros:
             start = integers.short_pairs(weights.zeros(columns[c]), start)
         sums[r, c] = Variable(start)
 
-    def add_octet(cells: Sums, i: Value, plane: int, add: Callable[..., Value]) -> None:
-        halves = {c: weights.halves(i, plane, column) for c, column in columns.items()}
-        for half, (r, record) in itertools.product((0, 1), enumerate(records)):
-            codes = (record + i * OCTET + (runs.CODES + 4 * half)).load(I32).splat(lanes)
-            for c in columns:
-                cells[r, c].set(add(cells[r, c].get(), halves[c][half], codes))
-
-    if kernel.processor.has_byte_dot:
-        with fn.loop(weights.octets) as i:
-            add_octet(sums, i, 0, integers.add_quads)
-    else:
-        for plane in range(weights.planes):
-            with fn.loop(weights.octets, _SHORT_OCTETS) as start:
-                shorts = {at: Variable(fn.const(I16 * (2 * lanes), 0)) for at in sums}
-                with fn.loop(weights.octets.min(start + _SHORT_OCTETS), start=start) as i:
-                    add_octet(shorts, i, plane, lambda sum, *pair: sum + integers.byte_pairs(*pair))
-                worth = fn.const(I16 * (2 * lanes), 16**plane)
-                for at, cell in sums.items():
-                    cell.set(cell.get() + integers.short_pairs(shorts[at].get(), worth))
+    for plane in range(weights.planes):
+        with integers.summing(sums, weights.octets, kernel.processor, 16**plane) as (i, cells):
+            halves = {c: weights.halves(i, plane, column) for c, column in columns.items()}
+            for half, (r, record) in itertools.product((0, 1), enumerate(records)):
+                codes = (record + i * OCTET + (runs.CODES + 4 * half)).load(I32).splat(lanes)
+                for c in columns:
+                    cell = cells[r, c]
+                    cell.set(integers.add_products(cell.get(), halves[c][half], codes))
     scales = {c: weights.scales(column) for c, column in columns.items()}
     for r, record in enumerate(records):
         step = (record + runs.STEP).load(F32).splat(lanes)

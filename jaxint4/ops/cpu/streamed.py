@@ -6,7 +6,7 @@ import itertools
 from jaxint4.core.packing import PANEL
 from jaxint4.ops.cpu import activations, tiles
 from jaxint4.ops.cpu.arithmetic import arithmetic_of
-from jaxint4.ops.cpu.ir import F32, I1, Value, Variable, add_up
+from jaxint4.ops.cpu.ir import F32, I1, Cells, Value, Variable, add_up
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import Panel
@@ -48,11 +48,12 @@ def _add_span(
     zeros = [panel.zeros(span.group, c) for c in columns]
     places = range(math.places)
     chains = 2 if math.places == 1 and len(rows) * len(columns) <= _SUMS_IN_FLIGHT else 1
-    sums = {
-        (r, v, place): [Variable(math.start(zeros[v], rows[r], place)) for _ in range(chains)]
-        for r, v, place in itertools.product(range(len(rows)), range(len(columns)), places)
+    shape = len(rows), len(columns), math.places, chains
+    sums: Cells = {
+        (r, v, place, chain): Variable(math.start(zeros[v], rows[r], place))
+        for r, v, place, chain in itertools.product(*map(range, shape))
     }
-    with fn.loop(kernel.span_octets) as i:
+    with math.octets(sums) as (i, cells):
         octet = span.first_octet + i
         panel.prefetch_later_words(octet, column, kernel.lanes * len(columns))
         words = [panel.words(octet, c) for c in columns]
@@ -61,12 +62,12 @@ def _add_span(
             for r, place in itertools.product(range(len(rows)), places):
                 value = math.broadcast(rows[r] + i * kernel.octet_bytes, step, place)
                 for v, weights in enumerate(decoded):
-                    cell = sums[r, v, place][step % chains]
+                    cell = cells[r, v, place, step % chains]
                     cell.set(math.add_product(cell.get(), weights, value))
             fn.fence()
     for v, first in enumerate(columns):
         scales = panel.scales(span.group, first)
         for r, row_x in enumerate(rows):
-            parts = [add_up(c.get() for c in sums[r, v, p]) for p in places]
+            parts = [add_up(sums[r, v, p, c].get() for c in range(chains)) for p in places]
             total = totals + (first + r * PANEL) * 4
             total.store(fn.fma(math.finish(parts, row_x), scales, total.load(scales.type)))
