@@ -105,7 +105,9 @@ class Bench:
         return functools.partial(turn, job.length, min(job.new, 8))
 
     def llama_cpp(self, job: Job, head: str = "bf16", cache: str = "f16") -> Turn:
-        batches = ",".join([str(job.batch)] * (2 if job.length == 16 else 1))
+        batches = ",".join(
+            [str(job.batch)] * (2 if job.batch * job.length <= 512 else 1)
+        )  # to warm up
         command = (
             *(self.options.llama_cpp / "build/bin/llama-batched-bench", "-m", self.gguf(head)),
             *("-npl", batches, "-npp", job.length, "-ntg", max(job.new, 1), "-t", CORES),

@@ -129,6 +129,14 @@ def take_rows(cache: LayerCache, rows: Array) -> LayerCache:
     return jax.tree.map(lambda whole: whole[rows], cache)
 
 
+def replacing(old: LayerCache, new: LayerCache) -> LayerCache:
+    """Frees a layer as soon as it is copied, so that two whole caches are never held."""
+    jax.block_until_ready(new)
+    for array in jax.tree.leaves(old):
+        array.delete()
+    return new
+
+
 def _to_codes(heads: Array) -> tuple[Array, Array]:
     # The sum keeps a NaN that XLA's maximum may drop.
     largest = jnp.abs(heads).max(-1) + (heads * 0).sum(-1)

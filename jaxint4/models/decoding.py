@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core.sharding import place, replicated
-from jaxint4.models.cache import cache_type, take_rows
+from jaxint4.models.cache import cache_type, replacing, take_rows
 from jaxint4.models.cache import slots_for as slots_for
 from jaxint4.models.decoder import Cache, Model
 from jaxint4.models.prefill import Memory, Prompts, grown, is_compute_bound, read_batch
@@ -104,7 +104,9 @@ class _Batch:
         if 0 < 2 * len(wanted) <= len(self.rows) and is_compute_bound(self._model):
             finished_last = np.argsort(~np.isin(self.rows, list(wanted)), stable=True)
             kept = finished_last[: 1 << (len(wanted) - 1).bit_length()]
-            self._cache = self._memory.cache = tuple(take_rows(c, kept) for c in self._cache)
+            self._cache = self._memory.cache = tuple(
+                replacing(layer, take_rows(layer, kept)) for layer in self._cache
+            )
             self.tokens = jnp.asarray(np.asarray(self.tokens)[kept])
             self._positions = jnp.asarray(np.asarray(self._positions)[kept])
             self.rows, self.burst = self.rows[kept], 1

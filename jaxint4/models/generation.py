@@ -14,6 +14,7 @@ from jaxint4.models.sampling import Sampler, check_count
 from jaxint4.models.tokenizer import Messages, Tokenizer
 
 Prompt = str | Messages
+_SPARE_TOKENS = 512  # a batch's longest prompt has at most twice its shortest's tokens, and these
 
 
 def generate(
@@ -35,25 +36,38 @@ def generate(
         max_new_tokens: The most tokens in one answer.
         temperature: 0 takes the likeliest token.
         chat: Whether text goes through the chat template; by default, if there is one.
-        batch_size: How many prompts run together.
+        batch_size: The most prompts that run together.
         seed: Equal seeds give equal samples.
         **options: `top_k`, `top_p`, `stop_tokens`, `cache` and `memory`, as in `generate_tokens`.
     """
     check_count(batch_size, "batch_size", least=1)
     prompts = [prompts] if isinstance(prompts, str) else prompts
     encoded = [encode_prompt(model, tokenizer, prompt, chat) for prompt in prompts]
-    if len(encoded) > batch_size:  # a start that the prompts share is read once for all batches
+    batches = _batches([len(ids) for ids in encoded], batch_size)
+    if len(batches) > 1:  # a start that the prompts share is read once for all batches
         options["memory"] = options.get("memory") or Memory()
     answers: list[list[int]] = [[] for _ in encoded]
-    by_length = sorted(range(len(encoded)), key=lambda index: len(encoded[index]))
-    for start in range(0, len(encoded), batch_size):
-        rows = by_length[start : start + batch_size]
+    start = 0
+    for rows in batches:
         ids = [encoded[row] for row in rows]
         for row, token in generate_tokens(
             model, tokenizer, ids, max_new_tokens, temperature, seed=seed, batch=start, **options
         ):
             answers[rows[row]].append(token)
+        start += len(rows)
     return ["".join(text) for text in map(tokenizer.decode_stream, answers, encoded)]
+
+
+def _batches(lengths: list[int], size: int) -> list[list[int]]:
+    """Groups prompts by length, since each row's cache is as long as the longest one's."""
+    batches: list[list[int]] = []
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+        last = batches[-1] if batches else []
+        if 0 < len(last) < size and lengths[row] <= 2 * lengths[last[0]] + _SPARE_TOKENS:
+            last.append(row)
+        else:
+            batches.append([row])
+    return batches
 
 
 def stream(

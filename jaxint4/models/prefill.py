@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxint4.core.packing import default_platform
-from jaxint4.models.cache import insert, slots_for
+from jaxint4.models.cache import insert, replacing, slots_for
 from jaxint4.models.decoder import Cache, Model
 
 Prompts = Sequence[Sequence[int]]
@@ -80,15 +80,13 @@ def prefill(model: Model, prompts: Prompts, cache: Cache, start: int = 0) -> tup
 
 
 def grown(model: Model, cache: Cache, slots: int) -> Cache:
-    """Returns the cache with at least so many slots. Each old layer is freed once it is copied."""
+    """Returns the cache with at least so many slots."""
     if cache[0].slots >= slots:
         return cache
-    layers = []
-    for block, old in zip(model.layers, cache, strict=True):
-        layers.append(insert(block.empty_cache(len(old.keys), slots, old.keys.dtype), old, 0))
-        jax.block_until_ready(layers[-1])
-        jax.tree.map(lambda array: array.delete(), old)
-    return tuple(layers)
+    return tuple(
+        replacing(old, insert(block.empty_cache(len(old.keys), slots, old.keys.dtype), old, 0))
+        for block, old in zip(model.layers, cache, strict=True)
+    )
 
 
 def chunk_sizes(length: int) -> list[int]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.models import cache, decoding, prefill
+from jaxint4.models import cache, decoding, generation, prefill
 from jaxint4.models.generation import generate_tokens
 from jaxint4.models.prefill import Memory, chunk_sizes
 
@@ -174,3 +174,7 @@ def test_bursts_change_no_sample_and_end_at_a_stop_token(int4_model, tokenizer, 
     assert memory.tokens == IDS[:9] + whole[:10]
     monkeypatch.setattr(decoding, "LONGEST_BURST", 1)
     assert sample() == whole
+
+
+def test_a_long_prompt_does_not_lengthen_the_cache_of_short_ones():
+    assert generation._batches([8000, 9, 300, 7, 5000, 8], 3) == [[3, 5, 1], [2], [4, 0]]
