@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxint4.finetune.readers import Data, read_rows
+from jaxint4.finetune.readers import Data, iter_rows
 from jaxint4.finetune.rows import Row
 from jaxint4.models.sampling import check_count
 from jaxint4.models.tokenizer import Tokenizer
@@ -65,8 +65,10 @@ def read_examples(
     """
     check_count(max_length, "max_length", least=2)
     items, cut, dropped = list[Example](), 0, 0
-    rows = read_rows(data, prompt_column, completion_column)
-    for row in rows:
+    data = list(data) if isinstance(data, Iterator) else data
+    # A bad row shows in this first pass, which is far quicker than tokenizing.
+    count = sum(1 for _ in iter_rows(data, prompt_column, completion_column))
+    for row in iter_rows(data, prompt_column, completion_column):
         try:
             whole = list(_encode(row, tokenizer, max_length))
         except (ValueError, TypeError) as error:
@@ -81,11 +83,11 @@ def read_examples(
         items += kept
     if not items:
         raise ValueError(
-            f"All {len(rows)} examples were dropped: no answer starts within the length limit of "
+            f"All {count} examples were dropped: no answer starts within the length limit of "
             f"{max_length} tokens. Raise it with max_length (--max-length)."
         )
     if cut or dropped:
-        message = f"Of {len(rows)} examples, {cut} were cut and {dropped} dropped"
+        message = f"Of {count} examples, {cut} were cut and {dropped} dropped"
         warnings.warn(f"{message} at the limit of {max_length} tokens.", stacklevel=2)
     return Examples(tuple(items), cut, dropped)
 

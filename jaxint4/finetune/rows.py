@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxint4.core.paths import list_names
+from jaxint4.models.files import MOST_DEPTH
 
 Message = dict[str, Any]
 Columns = tuple[str, ...]
@@ -20,8 +21,10 @@ KINDS: tuple[Columns, ...] = (
     ("question", "answer"),
     ("input", "output"),
     ("text",),
+    ("prompt", "answer"),
+    ("question", "response"),
 )
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -72,6 +75,7 @@ def parse_row(record: Any, chosen: Columns, place: str) -> Row:
 def _parse(record: Any, chosen: Columns, place: str) -> Row:
     if not isinstance(record, Mapping):
         raise ValueError(f"a row must be an object with named fields, not {type(record).__name__}.")
+    _check_depth(record)
     if (kind := columns_of(record, chosen)) is None:
         raise ValueError(unknown_columns(record, chosen))
     fields = _by_plain_name(record)
@@ -89,11 +93,22 @@ def _parse(record: Any, chosen: Columns, place: str) -> Row:
         history = fields.get("history") or []
         if not (isinstance(history, list) and all(map(_is_pair, history))):
             raise ValueError("'history' must be a list of [prompt, answer] pairs.")
-        for said, reply in reversed(history):
-            asked[:0] = _turns(said, "user", "history") + _turns(reply, "assistant", "history")
+        earlier = (zip(pair, ("user", "assistant"), strict=True) for pair in history)
+        asked[:0] = [
+            m for pair in earlier for said, by in pair for m in _turns(said, by, "history")
+        ]
         if _is_given(fields.get("system")):
             asked[:0] = _turns(fields["system"], "system", "system")
     return _conversation(place, asked + answered, context=len(asked))
+
+
+def _check_depth(record: Mapping[Any, Any]) -> None:
+    level: list[Any] = [record]
+    for _ in range(MOST_DEPTH):
+        children = (part.values() if isinstance(part, Mapping) else part for part in level)
+        if not (level := [x for some in children for x in some if isinstance(x, dict | list)]):
+            return
+    raise ValueError(f"the row is nested more than {MOST_DEPTH} deep.")
 
 
 def _by_plain_name(record: Mapping[Any, Any]) -> dict[str, Any]:

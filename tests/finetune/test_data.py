@@ -43,6 +43,9 @@ FILES = {
     + CSV.replace("prompt,completion", " Prompt , COMPLETION,")
     + ",\n",
     "semicolons.csv": 'sep=;\nn;prompt;completion\n1;Say yes, now;"é ""yes"""\n2;"two\nlines";1.50',
+    "spreadsheet.txt": 'Prompt\tCompletion\r\nSay yes, now\t"é ""yes"""\r\n"two\nlines"\t1.50\r\n',
+    "joined.csv": '\ufeff"prompt","completion"\n\ufeff' + CSV,
+    "joined.jsonl": "".join("\ufeff" + lines([row]) for row in ROWS),
     "pairs.jsonl": "\n" + lines(ROWS).replace('"1.50"', "1.50") + "\n",
     "array.json": json.dumps(ROWS, indent=2),
     "chat.jsonl": lines({"messages": turns(*pair)} for pair in PAIRS),
@@ -77,6 +80,8 @@ def test_every_form_reads_alike(tmp_path, name):
         ("a.csv", "mr,ref\na,b\n", "'mr', 'ref'.*--prompt-column"),
         ("a.csv", "prompt,completion\n", "no examples"),
         ("a.csv", CSV.encode("cp1252"), "line 2.*UTF-8"),
+        ("a.csv", CSV.encode("utf-16"), "line 1.*UTF-8"),
+        ("a.jsonl", '{"text": ' + "9" * 5000 + "}", "line 1: a number"),
         ("a.txt", lines(ROWS), "holds JSON"),
         ("a.txt", " \n", "no examples"),
         ("a.parquet", "PAR1", "must end in"),
@@ -88,6 +93,18 @@ def test_a_bad_row_names_its_line(tmp_path, name, text, message):
         read_rows(tmp_path / name)
 
 
+def test_numbers_keep_their_meaning_outside_the_text(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"n": 3, "x": 0.5}], "weight": 0.0}
+    (tmp_path / "a.jsonl").write_text(lines([{"messages": [*turns("Go"), call]}]))
+    message = read_rows(tmp_path / "a.jsonl")[0].messages[1]
+    assert json.dumps(message["tool_calls"]) == '[{"n": 3, "x": 0.5}]' and message["weight"] == 0
+
+
+def test_prose_that_names_columns_is_still_prose(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "Question, answer, repeat\nand so on")
+    assert read_rows(tmp_path / "a.txt")[0].text == text
+
+
 def test_alpacas_input_and_named_columns():
     row = {"instruction": "Add", "input": "1 2", "output": 3}
     assert [m["content"] for m in read_rows([row])[0].messages] == ["Add\n\n1 2", "3"]
@@ -95,7 +112,7 @@ def test_alpacas_input_and_named_columns():
 
 
 @pytest.mark.parametrize("has_template", [True, False])
-def test_prompts_are_tokenized_as_generation_does(int4_model, tokenizer, has_template):
+def test_prompts_are_tokenized_as_generation_does_r23(int4_model, tokenizer, has_template):
     tokenizer = tokenizer if has_template else with_template(int4_model, None)
     (example,) = j4.read_examples([{"prompt": "Say yes", "completion": "yes"}], tokenizer)
     assert example.tokens[~example.mask].tolist() == encode_prompt(int4_model, tokenizer, "Say yes")
@@ -103,7 +120,7 @@ def test_prompts_are_tokenized_as_generation_does(int4_model, tokenizer, has_tem
     assert learned(example, tokenizer) == "yes</s>"
 
 
-def test_only_the_assistants_turns_are_learned(tokenizer):
+def test_only_the_assistants_turns_are_learned_r24(tokenizer):
     (example,) = j4.read_examples(
         [{"messages": turns("Say yes", "yes", "</s>", "no", "bye")}], tokenizer
     )
@@ -132,7 +149,7 @@ def test_a_token_that_spans_the_end_of_the_prompt(int4_model, tokenizer):
     assert learned(example, tokenizer) == "yes</s>"
 
 
-def test_long_examples_are_counted(tokenizer):
+def test_long_examples_are_counted_r25(tokenizer):
     rows = [
         {"prompt": p, "completion": c} for p, c in [("x" * 40, "a"), ("x", "a" * 40), ("x", "a")]
     ]

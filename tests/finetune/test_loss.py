@@ -56,7 +56,7 @@ def test_the_logits_are_never_all_held():
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * rows * vocab / 2
 
 
-def test_packed_examples_score_as_they_do_alone(int4_model):
+def test_packed_examples_score_as_they_do_alone_r22_r26(int4_model):
     """Each ends with the padding's id, which is a target there and nowhere else."""
     first, second = example(5, 9, 0), example(1, 7, 8, 30, 40, 41, 6, 0)
     wanted = summed(int4_model, first.tokens) + summed(int4_model, second.tokens)
@@ -68,7 +68,7 @@ def test_packed_examples_score_as_they_do_alone(int4_model):
         assert float(loss) * 9 == pytest.approx(float(wanted), rel=1e-5)
 
 
-def test_an_example_does_not_see_its_neighbour(int4_model):
+def test_an_example_does_not_see_its_neighbour_r26(int4_model):
     second = example(*range(10, 60))
     losses = [
         next_token_loss(int4_model, pack([Example(tokens, np.zeros(7, bool)), second], 64))[0]

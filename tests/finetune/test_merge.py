@@ -14,7 +14,7 @@ from jaxint4.finetune.loss import mean_loss
 RNG = np.random.default_rng(0)
 
 
-def test_the_merge_keeps_what_rounding_erases(int4_model, tokenizer):
+def test_the_merge_keeps_what_rounding_erases_r20(int4_model, tokenizer):
     rows = [{"prompt": f"{i} + {i}", "completion": f"That makes {2 * i}."} for i in range(80)]
     examples = j4.read_examples(rows, tokenizer)
     trainer = j4.Trainer(j4.add_lora(int4_model), optax.adam(1e-3))
@@ -35,7 +35,7 @@ def test_the_merge_keeps_what_rounding_erases(int4_model, tokenizer):
     np.testing.assert_array_equal(again([[1, 5, 9]]), merged([[1, 5, 9]]))
 
 
-def test_only_the_tied_head_adapted(int4_model, tmp_path, capsys):
+def test_only_the_tied_head_adapted_r21(int4_model, tmp_path, capsys):
     trainable, frozen = j4.partition(j4.add_lora(int4_model, layers="lm_head"))
     model = j4.combine(
         jax.tree.map(lambda a: a + 0.01 * RNG.normal(size=a.shape), trainable), frozen

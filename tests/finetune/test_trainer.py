@@ -46,7 +46,7 @@ def test_any_tree_trains_and_its_base_stays(tree):
 
 
 @pytest.mark.parametrize("edges", [(1, 100), (1, 1, 100)])
-def test_accumulation_is_weighted_and_a_partial_window_counts(tree, edges):
+def test_accumulation_is_weighted_and_a_partial_window_counts_r27(tree, edges):
     def fit(batches, **options):
         return Trainer(tree, optax.sgd(1.0), squared_error, include="bias", **options).fit(batches)
 
@@ -56,7 +56,7 @@ def test_accumulation_is_weighted_and_a_partial_window_counts(tree, edges):
     np.testing.assert_allclose(parts["bias"], whole["bias"], atol=1e-5)
 
 
-def test_a_resumed_run_ends_the_same(int4_model, tmp_path):
+def test_a_resumed_run_ends_the_same_r28(int4_model, tmp_path):
     """Across an epoch's end, with dropout and shuffling, and stopped by Ctrl-C."""
     model = j4.add_lora(int4_model, 4, dropout=0.1, layers=["v_proj", "down_proj"])
     rows = RNG.integers(3, 259, (7, 12), np.int32)

@@ -1,0 +1,94 @@
+"""The values in a JSON Lines file, or the items of a JSON array, without holding the file."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxint4.finetune.text_files import MOST_ROW_CHARACTERS, read_lines, too_long
+from jaxint4.models.files import MOST_DEPTH
+
+_SPACE = re.compile(r"\s*")
+
+
+class _Written(float):
+    """A number that prints as it was written: 1.50 is not 1.5 to a language model."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+_DECODER = json.JSONDecoder(parse_float=_Written)
+
+
+def json_records(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yields each value with the line that it starts on."""
+    text = _Window(path)
+    in_array = text.takes("[")
+    while not text.takes("]") if in_array else text.has_more():
+        yield text.line, text.value()
+        text.takes(",")
+    if in_array and (line := text.line) and text.has_more():
+        raise ValueError(f"{path}, line {line}: text follows the list. Each row must be an object.")
+
+
+class _Window:
+    """A place in a file, with at least one whole row after it in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lines = path, read_lines(path)
+        self._text, self._at, self._is_whole, self.line = "", 0, False, 1
+
+    def has_more(self) -> bool:
+        """Moves past spaces."""
+        while True:
+            self._fill()
+            end = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if end == self._at:
+                return end < len(self._text)
+            self._move(end)
+
+    def takes(self, mark: str) -> bool:
+        found = self.has_more() and self._text.startswith(mark, self._at)
+        self._at += found
+        return found
+
+    def value(self) -> Any:
+        place = f"{self._path}, line {self.line}"
+        try:
+            value, end = _DECODER.raw_decode(self._text, self._at)
+        except json.JSONDecodeError as error:
+            if error.pos - self._at > MOST_ROW_CHARACTERS or (
+                error.msg.startswith("Unterminated") and not self._is_whole
+            ):
+                raise too_long(self._path, self.line) from None
+            line = self.line + self._text.count("\n", self._at, error.pos)
+            raise ValueError(f"{place}: bad JSON. {error.msg}: line {line}.") from None
+        except RecursionError:
+            raise ValueError(f"{place}: the row is nested more than {MOST_DEPTH} deep.") from None
+        except ValueError:
+            raise ValueError(f"{place}: a number has too many digits. Put it in quotes.") from None
+        if end - self._at > MOST_ROW_CHARACTERS:
+            raise too_long(self._path, self.line)
+        self._move(end)
+        return value
+
+    def _move(self, end: int) -> None:
+        self.line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _fill(self) -> None:
+        if self._is_whole or (size := len(self._text) - self._at) > MOST_ROW_CHARACTERS + 16:
+            return
+        parts = [self._text[self._at :]]
+        for part in self._lines:
+            parts.append(part)
+            if (size := size + len(part)) > 1.25 * MOST_ROW_CHARACTERS:
+                break
+        else:
+            self._is_whole = True
+        self._text, self._at = "".join(parts), 0
