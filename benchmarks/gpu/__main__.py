@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.accelerator import model, products, report, runs
+from benchmarks.accelerator import model, products, report, runs, training
 from benchmarks.accelerator.cases import FORMATS, Case, all_cases
 from benchmarks.gpu import tuning, workers
 from jaxint4.ops.gpu.device import local_gpu
@@ -55,7 +55,18 @@ def time_model(_: argparse.Namespace) -> Iterator[str]:
         yield f"- {name}: {result}"
 
 
-STAGES = {"tests": run_tests, "tune": tune, "products": time_products, "model": time_model}
+def time_training(_: argparse.Namespace) -> Iterator[str]:
+    for tokens, result in workers.measure_all(training.prepare, [2048]):
+        yield f"- {tokens} tokens: {result}"
+
+
+STAGES = {
+    "tests": run_tests,
+    "tune": tune,
+    "products": time_products,
+    "model": time_model,
+    "train": time_training,
+}
 
 
 def lines(device: Any, args: argparse.Namespace) -> Iterator[str]:

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 
-from benchmarks.accelerator import cases, model, products, report, runs
+from benchmarks.accelerator import cases, model, products, report, runs, training
 from jaxint4.ops.tpu import local_tpu
 
 
 def main() -> None:
-    args = runs.parser(__doc__, ["tests", "products", "model"]).parse_args()
+    args = runs.parser(__doc__, ["tests", "products", "model", "train"]).parse_args()
     # A TPU serves one process at a time, so the tests come before this one opens it.
     tested = runs.run_tests("tpu", "-n", "0") if "tests" in args.stages else ""
     if (device := local_tpu()) is None:
@@ -31,6 +31,8 @@ def lines(title: str, args: argparse.Namespace) -> Iterator[str]:
         yield from report.tables(runs.record(time_products(args.shapes), log))
     if "model" in args.stages:
         yield from (f"- {name}: {model.prepare(name)()}" for name in cases.FORMATS)
+    if "train" in args.stages:
+        yield f"- training on 2048 tokens: {training.prepare(2048)()}"
 
 
 def time_products(shapes: list[str]) -> Iterator[dict[str, Any]]:
