@@ -169,6 +169,8 @@ def head(options: argparse.Namespace) -> None:
         types = (*TYPES, "float16")
         weights = {f"{dtype}{list(shape)}": random(shape, dtype) for dtype in types}
         against_memory(weights, transpose, options.turns)
+    packed = j4.quantize(random((576, 49152)), FORMATS[-1])
+    against_memory({"int8[576, 49152]": packed}, False, options.turns)
 
 
 def rows(options: argparse.Namespace) -> None:

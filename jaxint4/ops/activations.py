@@ -30,7 +30,7 @@ def check_activations(activations: Activations | None) -> None:
 def round_activations(x: Array, activations: Activations) -> Array:
     """Returns x[..., inputs] as a product sees it, in float32, with a straight-through gradient.
 
-    A run that holds NaN or infinity becomes NaN.
+    NaN and infinity come out as NaN, and may take their run with them.
 
     Example:
         >>> round_activations(jnp.array([7.0, 2.4, -0.6]), "int4").tolist()

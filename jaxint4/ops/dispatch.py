@@ -29,7 +29,7 @@ def choose(x: Array, weights: tuple[Weight, ...], product: Product, platform: st
     if _rounds_itself(platform, x, weights, product):
         return _noting(_kernel(platform).choose(x, weights, product), product, "")
     dtype = _carrier(x, platform)
-    floats = jax.eval_shape(lambda *operands: in_floats(*operands, product, dtype)[:2], x, weights)
+    floats = jax.eval_shape(lambda x, ws: in_floats(x, ws, product, dtype)[:2], x, weights)
     choice = _kernel(platform).choose(*floats, product.unrounded())
     return _noting(choice, product, f" but multiplied as {dtype}")
 

@@ -35,10 +35,10 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
 
     if isinstance(stored, str):
         can_pair &= stored == "bfloat16"
-        if product.transposed and rows <= 16:
+        if product.transposed and rows <= (32 if is_wide and not can_pair else 16):
             tile = _even_share(rows, 4 if is_wide else 2)
             return kernel("dots", "floats", tile, 1 if tile <= 2 else 4, 128)
-        if not product.transposed and rows <= (8 if is_wide else 4):
+        if not product.transposed and rows <= (24 if is_wide else 4):
             return kernel("sums", "floats", rows, 4, 128)
     elif product.activations:
         tile = _even_share(_even_share(rows, rounded.MAX_BLOCK_ROWS), 4)
@@ -78,9 +78,10 @@ def lay_out(
 
     strip_columns = PANEL
     if kernel.method == "sums":  # long runs of each row, the same number for every thread
-        widest = dense.MAX_TOTALS // rows // PANEL * PANEL
+        widest = (dense.MAX_TOTALS // rows // PANEL - 1) * PANEL
         count = _round_up(-(-widths[0] // widest), workers)
-        strip_columns = _round_up(-(-widths[0] // count), PANEL)
+        # An odd number of panels, or the rows' totals would evict each other from the cache.
+        strip_columns = _round_up(-(-widths[0] // count), PANEL) | PANEL
     counts = [-(-width // strip_columns) for width in widths]
     strips = sum(counts)
 

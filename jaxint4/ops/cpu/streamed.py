@@ -11,8 +11,6 @@ from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.kernel import Kernel
 from jaxint4.ops.cpu.packed import Panel
 
-_SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
-
 
 def compute(task: Value, job: Job, kernel: Kernel) -> None:
     """A task is one panel, for all rows."""
@@ -47,7 +45,8 @@ def _add_span(
     columns = [column + v * kernel.lanes for v in range(kernel.vectors)]
     zeros = [panel.zeros(span.group, c) for c in columns]
     places = range(math.places)
-    chains = 2 if math.places == 1 and len(rows) * len(columns) <= _SUMS_IN_FLIGHT else 1
+    # Few sums leave the multipliers waiting, but they must fit in half the registers.
+    chains = 2 if math.places == 1 and 2 * len(rows) * len(columns) <= kernel.lanes else 1
     shape = len(rows), len(columns), math.places, chains
     sums: Cells = {
         (r, v, place, chain): Variable(math.start(zeros[v], rows[r], place))
