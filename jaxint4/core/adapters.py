@@ -75,7 +75,7 @@ def add_lora(
     chosen = _choose(trees.named_leaves(tree), layers, skip, traced)
     given = trees.contracted_axes([x for x in chosen if not is_quantized(x.value)], axes, traced)
     keys = jax.random.split(jax.random.key(0) if key is None else key, len(chosen))
-    key_of = {leaf.names[0]: key for leaf, key in zip(chosen, keys, strict=True)}
+    key_of = {leaf.names[0]: keys[index] for index, leaf in enumerate(chosen)}
 
     def adapt(name: str, base: Any) -> Any:
         if name not in key_of:
@@ -128,8 +128,9 @@ def with_dropout(tree: Any, key: Array) -> Any:
     """Returns the tree for one training step: adapters that have dropout draw it from `key`."""
     nodes, structure = jax.tree.flatten(tree, is_lora)
     dropping = [i for i, node in enumerate(nodes) if is_lora(node) and node.dropout]
-    for i, own in zip(dropping, jax.random.split(key, len(dropping)), strict=True):
-        stack = nodes[i].a.shape[:-2]
+    keys = jax.random.split(key, len(dropping))
+    for index, i in enumerate(dropping):
+        stack, own = nodes[i].a.shape[:-2], keys[index]
         nodes[i] = dataclasses.replace(nodes[i], key=jax.random.split(own, stack) if stack else own)
     return jax.tree.unflatten(structure, nodes)
 
@@ -151,15 +152,14 @@ def _choose(
 ) -> list[trees.Leaf]:
     matrices = [x for x in leaves if trees.is_matrix(x.names[0], x.value)]
     names = [name for leaf in matrices for name in leaf.names]
-    if names == [""]:
+    if names == [""]:  # a lone weight
         wanted = {""}
     elif layers is None and traced is not None:
-        wanted = trees.linear_names(matrices, traced) - select(names, skip)
+        wanted = trees.linear_names(matrices, traced)
     else:
-        wanted = select(names, "kernel" if layers is None else layers, "layers") - select(
-            names, skip
-        )
-    chosen = [leaf for leaf in matrices if wanted.intersection(leaf.names)]
+        wanted = select(names, "kernel" if layers is None else layers, "layers")
+    skipped = select(names, skip)
+    chosen = [x for x in matrices if wanted.intersection(x.names) and skipped.isdisjoint(x.names)]
     if not chosen:
         raise ValueError("There is nothing to adapt: no layer is both chosen and not skipped.")
     if taken := [leaf.names[0] for leaf in chosen if is_lora(leaf.value)]:

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxint4.core.array import QuantizedArray
 
-_TRACED = (jax.Array, QuantizedArray, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_TRACED = (*_ARRAYS, QuantizedArray, jax.Ref)
 
 
 class _Fixed(NamedTuple):
@@ -27,19 +28,27 @@ class Packed:
     """A tree that `jit` can take or return, whatever its leaves. Shared variables stay shared.
 
     Attributes:
-        slots: For each leaf of `structure`, its place in `traced`, or the leaf itself.
+        slots: For each leaf of `structure`, its place in `traced`, or the leaf itself. None
+            where all are traced, in order.
     """
 
     traced: list[Any]
     structure: Any = dataclasses.field(metadata={"static": True})
-    slots: tuple[int | _Fixed, ...] = dataclasses.field(metadata={"static": True})
+    slots: tuple[int | _Fixed, ...] | None = dataclasses.field(metadata={"static": True})
 
     def unpack(self) -> Any:
+        if self.slots is None:
+            return self.structure.unflatten(self.traced)
         leaves = (s.value if isinstance(s, _Fixed) else self.traced[s] for s in self.slots)
         return self.structure.unflatten(leaves)
 
 
 def pack(tree: Any) -> Packed:
+    leaves, structure = jax.tree.flatten(tree)
+    # The usual case, with no loop in Python. A shared variable would show as a repeated leaf.
+    arrays = all(issubclass(kind, _ARRAYS) for kind in set(map(type, leaves)))
+    if arrays and len(set(map(id, leaves))) == len(leaves):
+        return Packed(leaves, structure, None)
     variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
     whole = (QuantizedArray, variable)
     leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, whole))

@@ -95,7 +95,7 @@ class Kernels:
         if is_quantized(base := base_of(table)) and base.in_axes != (1,):
             raise UnfusedError("it is indexed along the axis that its groups lie along")
         self._note(name, Use("lookup", len(ids), False, Choice("xla", "decodes only those rows")))
-        return table.take(ids)
+        return table[ids] if isinstance(table, Array) else table.take(ids)
 
     def dequantize(self, name: str, matrices: Any, dtype: np.dtype, why: str) -> Array:
         if is_lora(matrices) and matrices.key is not None:
@@ -103,7 +103,7 @@ class Kernels:
         self._note(name, Use("dense", 0, False, Choice("xla", why, fallback=True)))
         if not self.quiet:
             warn_once(f"{name} is dequantized at each call, since {why}.")
-        return matrices.dequantize(dtype)
+        return matrices.astype(dtype) if isinstance(matrices, Array) else matrices.dequantize(dtype)
 
     def _note(self, name: str, use: Use) -> None:
         if self.strict and not use.fused:

@@ -13,7 +13,7 @@ from jaxint4.core.contractions import UNCHANGING
 from jaxint4.core.stand_in import stand_in_p
 from jaxint4.ops.fuse.kernels import Kernels
 from jaxint4.ops.fuse.products import PRODUCTS, decode
-from jaxint4.ops.fuse.views import MOVES, STACK, UnfusedError, View
+from jaxint4.ops.fuse.views import COLUMNS, MOVES, ROWS, UnfusedError, View
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,44 +62,35 @@ class Replay:
             return self._fused(eqn, inputs)
         except UnfusedError as reason:
             why = str(reason)
-        return self.bind(
-            eqn, [self.dense(*pair, why) for pair in zip(inputs, eqn.invars, strict=True)]
-        )
+        pairs = zip(inputs, eqn.invars, strict=True)
+        return self.bind(eqn, [self.dense(value, variable, why) for value, variable in pairs])
 
     def _fused(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         if name in self.nested:
             return self.nested[name](self, eqn, inputs)
-        if any(getattr(v.aval, "size", 1) == 0 for v in (*eqn.invars, *eqn.outvars)):
-            if name in PRODUCTS or name in MOVES:
-                return [jnp.zeros(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
-        elif name in UNCHANGING:
+        if name in UNCHANGING:
             return [_unchanged(eqn, inputs[0])]
-        elif name in MOVES:
-            return [
-                self._settled(*pair)
-                for pair in zip(MOVES[name](eqn, *inputs), eqn.outvars, strict=True)
-            ]
-        elif name in PRODUCTS and (name == "dot_general" or isinstance(inputs[1], View)):
-            if isinstance(inputs[1], View):
-                inputs[0] = self.dense(
-                    inputs[0], eqn.invars[0], "it is multiplied by another weight"
-                )
-            result = PRODUCTS[name](self.kernels, eqn, *inputs)
-            sharding = eqn.params.get("out_sharding")
-            return [result if sharding is None else jax.sharding.reshard(result, sharding)]
-        raise UnfusedError(f"it is an operand of {name}")
+        if name not in MOVES and name not in PRODUCTS:
+            raise UnfusedError(f"it is an operand of {name}")
+        if any(variable.aval.size == 0 for variable in (*eqn.invars, *eqn.outvars)):
+            return [jnp.zeros(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
+        if name in MOVES:
+            return list(map(self._settled, MOVES[name](eqn, *inputs), eqn.outvars))
+        x, weight, *rest = inputs
+        if isinstance(weight, View):
+            x = self.dense(x, eqn.invars[0], "it is multiplied by another weight")
+        elif name != "dot_general":
+            raise UnfusedError(f"it is the first operand of {name}")
+        result = PRODUCTS[name](self.kernels, eqn, x, weight, *rest)
+        sharding = eqn.params.get("out_sharding")
+        return [result if sharding is None else jax.sharding.reshard(result, sharding)]
 
     def _settled(self, view: View, variable: Any) -> Any:
         """Rows that are chosen at run time are decoded at once: they are a lookup."""
-        chosen = any(
-            isinstance(i, jax.Array) for role, i in enumerate(view.indices) if role != STACK
-        )
-        return (
-            self.dense(view, variable, "several of its tables are indexed at once")
-            if chosen
-            else view
-        )
+        if any(isinstance(view.indices[side], Array) for side in (ROWS, COLUMNS)):
+            return self.dense(view, variable, "several of its tables are indexed at once")
+        return view
 
 
 def _unchanged(eqn: Any, view: View) -> View:

@@ -102,6 +102,7 @@ def test_weights_closed_over_or_bound(linen_params):
         close(fuse(fn, strict=True)(X), X @ j4.dequantize(weight))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Flax's, about sow
 def test_nnx_state_updates_as_without_fuse():
     model = j4.quantize(Nnx(nnx.Rngs(0)))
     dense, fused = j4.dequantize(model), fuse(model, strict=True)
@@ -219,3 +220,29 @@ def test_plain_weights_are_found_whatever_their_names():
         j4.quantize(tree, fn=lambda p: p["w1"].sum())
     with pytest.raises(ValueError, match="need fn="):
         j4.quantize(tree, args=(TOKENS,))
+
+
+def test_the_halves_of_a_partition_may_be_joined_inside():
+    factors, rest = j4.partition(j4.add_lora(j4.quantize(KERNEL), 2))
+    fn = fuse(lambda factors, rest: X @ jnp.asarray(j4.combine(factors, rest)), strict=True)
+    close(fn(filled(factors), rest), j4.matmul(X, j4.combine(filled(factors), rest)))
+
+
+def test_a_bias_with_heads_is_no_matrix():
+    tree = {"query": {"kernel": KERNEL, "bias": np.ones((2, 3), np.float32)}}
+    for changed in (j4.quantize(tree, include="query"), j4.add_lora(tree, layers="query")):
+        assert changed["query"]["bias"] is tree["query"]["bias"]
+
+
+def test_traced_weights_and_their_adapters_are_saved(linen_params, tmp_path):
+    tree = j4.add_lora(linen_params, 2, layers="out")
+    j4.save(tree, tmp_path / "tree")
+    loaded = j4.load(tmp_path / "tree")
+    assert jax.tree.structure(loaded) == jax.tree.structure(tree)
+    jax.tree.map(np.testing.assert_array_equal, loaded, tree)
+
+
+def test_skipping_one_name_of_a_shared_weight_skips_it():
+    shared = nnx.Param(KERNEL)
+    tree = j4.add_lora({"a": shared, "b": shared, "c": KERNEL}, layers="*", skip="a")
+    assert tree["a"] is tree["b"] and isinstance(tree["c"], j4.LoraArray)

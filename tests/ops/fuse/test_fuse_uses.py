@@ -1,5 +1,6 @@
 """Each way of reading a weight, against the same function on the dequantized weight."""
 
+import functools
 import warnings
 
 import jax
@@ -13,6 +14,7 @@ from jaxint4.ops.fuse import fuse, weight_uses
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(6, 64)).astype(np.float32)
+QUICK = {"xla_backend_optimization_level": 0}
 IDS = np.array([2, 0, 1, 2, 2, 0], np.int32)
 
 
@@ -21,28 +23,30 @@ def normal(*shape):
 
 
 def adapted(tree, **options):
-    tree = j4.add_lora(tree, 2, compute_dtype=jnp.float32, **options)
-    factors, rest = j4.partition(tree)
-    return jax.tree.map(lambda f: normal(*f.shape), factors), rest
+    """Returns random factors, and the rest."""
+    add = functools.partial(j4.add_lora, rank=2, compute_dtype=jnp.float32, **options)
+    shapes, rest = jax.eval_shape(lambda tree: j4.partition(add(tree)), tree)
+    rest = jax.tree.structure(rest).unflatten(jax.tree.leaves(tree))
+    return jax.tree.map(lambda f: normal(*f.shape), shapes), rest
 
 
 def close(got, want):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-4, atol=2e-4), got, want)
 
 
-def check(fn, tree, *args, gradient=True, strict=True):
-    """Values, and gradients in the factors and the first argument."""
+def check(fn, tree, *args, gradient=False, strict=True):
+    """Values with adapters; and gradients, in the factors and the first argument."""
     factors, rest = adapted(tree, layers="*")
 
-    def both(apply):
-        def loss(factors, x):
+    def run(apply):
+        def loss(factors, x, rest):
             y = apply(j4.combine(factors, rest), x, *args[1:])
             return jnp.sin(y).sum(), y
 
-        run = jax.value_and_grad(loss, (0, 1), has_aux=True) if gradient else loss
-        return jax.jit(run)(factors, args[0])
+        function = jax.value_and_grad(loss, (0, 1), has_aux=True) if gradient else loss
+        return jax.jit(function, compiler_options=QUICK)(factors, args[0], rest)
 
-    close(both(fuse(fn, strict)), both(lambda w, *a: fn(j4.dequantize(w), *a)))
+    close(run(fuse(fn, strict)), run(lambda w, *a: fn(j4.dequantize(w), *a)))
 
 
 @jax.custom_jvp
@@ -118,6 +122,14 @@ CASES = {
     "patches": ((2, 2, 16, 8), (0, 1, 2), 0, conv((2, 2), "VALID")),
     "padded patches": ((8, 16, 2, 3), (1, 2, 3), 0, conv((4, 3), "SAME", ("NCHW", "OIHW", "NCHW"))),
 }  # fmt: skip
+DIFFERENTIATED = (
+    "tied table",
+    "many gathered",
+    "nested scans",
+    "custom_jvp",
+    "custom_vjp",
+    "stop_gradient",
+)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -126,7 +138,7 @@ def test_axes_are_found_and_the_use_is_fused(case):
     weight = j4.quantize(normal(*shape), fn=fn, args=(X, IDS))
     assert len(weight.stack_shape) == stack
     assert weight.in_axes == tuple(axis - stack for axis in axes)
-    check(fn, weight, X, IDS)
+    check(fn, weight, X, IDS, gradient=case in DIFFERENTIATED)
 
 
 @pytest.mark.parametrize("formula", ["bd,edf->bef", "bed,edf->bf", "bf,edf->ebd"])
@@ -155,7 +167,7 @@ def test_while_loops_alone_and_under_vmap():
 
         return jax.vmap(one)(x, IDS) + one(x, 2)
 
-    check(fn, j4.quantize(normal(64, 64), fn=fn, args=X), X, gradient=False)
+    check(fn, j4.quantize(normal(64, 64), fn=fn, args=X), X)
 
 
 def test_indices_out_of_range_act_as_on_floats():

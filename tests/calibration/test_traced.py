@@ -1,0 +1,85 @@
+"""Calibration of a plain JAX model with a scanned stack, routed experts and a left-hand weight."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxint4 as j4
+from jaxint4.calibration import traced
+from jaxint4.calibration.solver import Damping
+from jaxint4.calibration.traced_taps import Taps
+from jaxint4.ops.fuse import fuse
+
+RNG = np.random.default_rng(0)
+MIX = RNG.normal(size=(64, 64)) * 0.8 ** np.arange(64)[:, None] * RNG.lognormal(size=64) / 2
+*BATCHES, HELD_OUT = (RNG.normal(size=(3, 256, 64)) @ MIX).astype(np.float32)
+SHAPES = {"stack": (2, 64, 64), "experts": (3, 64, 64), "left": (64, 64)}
+TREE = {name: (RNG.normal(size=shape) / 8).astype(np.float32) for name, shape in SHAPES.items()}
+
+
+def model(p, x):
+    chosen = (x[:, 0] > 0).astype(int)  # the third expert is never chosen
+    x = jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, p["stack"])[0]
+    return p["left"] @ jnp.einsum("bd,bdf->fb", x, p["experts"][chosen])
+
+
+FUSED = fuse(model, strict=True)
+
+
+def error(tree, teacher=TREE):
+    return float(((FUSED(tree, HELD_OUT) - FUSED(teacher, HELD_OUT)) ** 2).mean())
+
+
+def test_each_matrix_is_given_its_own_inputs():
+    x, students = BATCHES[0], j4.quantize(TREE, fn=model, args=BATCHES[0])
+    seen = Taps(model, TREE)((x,), students, wanted={("stack", 1), ("experts", 0)})
+    assert list(seen) == [("stack", 0), ("stack", 1), ("experts", 0), ("experts", 1), ("left", 0)]
+    after = x + np.tanh(x @ TREE["stack"][0])
+    np.testing.assert_allclose(seen["stack", 1][0], after, atol=1e-4)
+    assert np.concatenate(seen["experts", 0]).any(1).sum() == (x[:, 0] <= 0).sum()
+    assert seen["stack", 0] == []
+
+
+def test_the_methods_beat_nearest_on_held_out_inputs():
+    errors = {"nearest": error(j4.quantize(TREE, fn=model, args=HELD_OUT))}
+    for method in traced.METHODS:
+        with pytest.warns(UserWarning, match=r"experts\[2\]: no batch multiplies by it"):
+            errors[method] = error(j4.calibrate(TREE, j4.INT4, iter(BATCHES), method, fn=model))
+    assert errors["best"] < errors["gptq"] < errors["awq"] < 0.9 * errors["nearest"]
+
+
+def test_adapted_teachers_are_solved_on_their_bases_grids():
+    base = j4.quantize(TREE, fn=model, args=HELD_OUT)
+    factors, rest = j4.partition(j4.add_lora(base, 2, fn=model, args=HELD_OUT))
+    teacher = j4.combine(jax.tree.map(lambda f: f + 0.01, factors), rest)
+    merged = traced.solve_tree(teacher, base, model, BATCHES, damping=Damping(0.001, 0.01)).tree
+    np.testing.assert_array_equal(merged["stack"].scales, base["stack"].scales)
+    assert error(merged, teacher) < 0.7 * error(base, teacher)
+
+
+def test_statistics_are_held_a_stage_at_a_time(monkeypatch):
+    monkeypatch.setattr(traced, "_MOST_BYTES", 2 * 8 * 64 * 64)
+    grids = {"w": jax.eval_shape(lambda: j4.quantize(jnp.ones((5, 64, 8))))}
+    stages = traced._stages([("w", position) for position in range(5)], grids, sweeps=1)
+    assert list(map(len, stages)) == [2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data": None}, "list of batches"),
+        ({"data": tuple(BATCHES)}, "list of batches"),
+        ({"data": []}, "has none"),
+        ({"data": itertools.repeat(HELD_OUT)}, "has more"),
+        ({"data": BATCHES, "method": "hqq"}, "method must be"),
+        ({"data": BATCHES, "bits": 4.5}, "does not take bits"),
+        ({"data": BATCHES, "skip": "q_porj"}, "matches nothing"),
+        ({"data": [HELD_OUT * np.nan]}, r"stack\[0\] met NaN"),
+    ],
+)
+def test_r11_r12_bad_input_is_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        j4.calibrate(TREE, fn=model, **options)
