@@ -1,29 +1,48 @@
 """What a model holds, layer by layer, and the memory that running it takes."""
 
 import dataclasses
-import functools
+import math
+import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from jaxint4.core.array import QuantizedArray
+from jaxint4.core.adapters import add_lora
+from jaxint4.core.array import is_quantized
+from jaxint4.core.calls import as_arguments, pack
+from jaxint4.core.contractions import Usage
+from jaxint4.core.format import Format
 from jaxint4.core.lora import base_of, is_lora
-from jaxint4.core.trees import named_leaves
-from jaxint4.models.decoder import TABLES, Model
-from jaxint4.models.decoding import slots_for
+from jaxint4.core.packing import default_platform
+from jaxint4.core.paths import Patterns
+from jaxint4.core.trees import named_leaves, quantize, traced_axes
+from jaxint4.models.cache import CacheType
+from jaxint4.models.decoder import Model, default_dtype
 from jaxint4.models.sampling import check_count
-from jaxint4.ops.matmul import explain
-from jaxint4.reports.text import size, table
+from jaxint4.ops.product import Choice
+from jaxint4.reports import kernels
+from jaxint4.reports.bits import Bits, nbytes, weight_bits
+from jaxint4.reports.budget import Budget, budget, cache_of, is_table
+from jaxint4.reports.outline import converted, once_per_shape, packed_here, read_outline
+from jaxint4.reports.platforms import Platform, as_if_on
+from jaxint4.reports.summary_text import as_text
+from jaxint4.reports.text import size
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """One weight matrix.
+    """One weight with two or more axes.
 
     Attributes:
-        bits: Per weight, padding aside.
+        bits: Per weight, with scales, zero points and any adapter. Padding aside.
         nbytes: All that is held.
-        kernel: What multiplies it by one row; "lookup" for an embedding that is not the head.
+        kernel: What multiplies it; "lookup" for an embedding, and "-" where nothing is known to.
+        reason: What that kernel does here, or what kept the fused one from running.
+        split: Where the bits go, with the padding.
+        inputs: How many one output sums over, in a linear layer; None in any other weight.
     """
 
     name: str
@@ -32,15 +51,23 @@ class Layer:
     bits: float
     nbytes: int
     kernel: str
+    reason: str
+    split: Bits
+    inputs: int | None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """Prints as a table. The totals count norms and biases too.
+    """Prints as a table. The totals count norms and biases too, but adapters only as bytes.
 
     Attributes:
         cache_bytes: What generation allocates for the context and batch asked about, if any.
         slow_paths: Why any layer runs without its fused kernel.
+        platform: What the kernels and the padding are for.
     """
 
     layers: tuple[Layer, ...]
@@ -49,6 +76,8 @@ class Summary:
     bits_per_weight: float
     cache_bytes: int | None
     slow_paths: tuple[str, ...]
+    budget: Budget
+    platform: str
 
     @property
     def totals(self) -> str:
@@ -57,76 +86,157 @@ class Summary:
             f"{self.bits_per_weight:.2f} bits per weight"
         )
 
+    def text(self, every_layer: bool = False) -> str:
+        """In a long table, layers that differ only in their number share a row by default."""
+        return as_text(self, every_layer)
+
     def __repr__(self) -> str:
-        rows = [
-            (
-                x.name,
-                "x".join(map(str, x.shape)),
-                x.format,
-                f"{x.bits:.2f}",
-                size(x.nbytes),
-                x.kernel,
-            )
-            for x in self.layers
-        ]
-        lines = [table([("layer", "shape", "format", "bits", "bytes", "kernel"), *rows])]
-        lines += [f"Slow path: {reason}" for reason in self.slow_paths] + [self.totals]
-        if self.cache_bytes is not None:
-            total = size(self.nbytes + self.cache_bytes)
-            lines.append(f"The cache takes {size(self.cache_bytes)}: {total} with the weights")
-        return "\n".join(lines)
+        return self.text()
 
 
-def summary(model: Any, *, context: int | None = None, batch: int = 1) -> Summary:
-    """Returns the format, bits, bytes and kernel of each layer of a model or any pytree.
+def summary(
+    model: Any,
+    *,
+    context: int | None = None,
+    batch: int = 1,
+    cache: CacheType | None = None,
+    rank: int | None = None,
+    optimizer: Any = None,
+    format: Format | None = None,
+    skip: Patterns = (),
+    head_format: Format | None = None,
+    dtype: DTypeLike | None = None,
+    platform: Platform | None = None,
+    fn: Callable[..., Any] | None = None,
+    args: Any = (),
+) -> Summary:
+    """Returns each layer's format, bits, bytes and kernel, and the memory budget.
 
     Args:
-        context: Also count a model's cache, for `batch` sequences of this many tokens.
+        model: A model or any pytree, of arrays or of their shapes. Or a checkpoint's folder, a
+            config.json or a hub id, of which no weights are read.
+        context: Count a model's cache too, for `batch` sequences of this many tokens.
+        batch: Also the rows that a model's kernels are chosen for, as in one step of decoding.
+        cache: The cache's type; by default, the activations'.
+        rank: Count adapters of this rank on every linear layer.
+        optimizer: The Optax optimizer whose state to count for adapters; by default, Adam's.
+        format: Describe a float model as if it were quantized. This and the next three are as
+            in `load`.
+        platform: "cpu", "gpu" or "tpu", which this machine need not have.
+        fn: For any other tree: `fn(model, *args)` is traced to see which kernels `fuse` would run.
+
+    Example:
+        >>> from jaxint4 import INT4
+        >>> tree = {"up": {"kernel": jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)}}
+        >>> summary(tree, format=INT4).totals
+        '16,777,216 parameters in 9.04 MB: 4.31 bits per weight'
     """
-    weights = {x.names[0]: x.value for x in named_leaves(model) if hasattr(x.value, "nbytes")}
-    parameters = sum(weight.size for weight in weights.values())
-    if not parameters:
-        raise ValueError("There is nothing to summarize: the tree holds no arrays.")
-    layers, slow_paths = [], dict[str, None]()
-    for name, weight in weights.items():
-        base = base_of(weight)
-        quantized = isinstance(base, QuantizedArray)
-        if weight.ndim < 2:
-            continue
-        kernel, reason = _kernel(model, name, weight)
-        slow_paths[reason] = None
-        fmt = str(base.format if quantized else base.dtype)
-        bits = base.bits_per_weight if quantized else 8.0 * base.dtype.itemsize
-        if is_lora(weight):
-            fmt += f" + rank {weight.rank}"
-            bits += 8 * (weight.nbytes - base.nbytes) / weight.size
-        layers.append(Layer(name, tuple(weight.shape), fmt, bits, weight.nbytes, kernel))
-    nbytes = sum(weight.nbytes for weight in weights.values())
-    cache = None if context is None else _cache_bytes(model, context, batch)
-    reasons = tuple(filter(None, slow_paths))
-    return Summary(tuple(layers), parameters, nbytes, 8 * nbytes / parameters, cache, reasons)
-
-
-def _kernel(model: Any, name: str, weight: Any) -> tuple[str, str]:
-    """The kernel's name, and the reason if it is a slow path."""
-    is_model = isinstance(model, Model)
-    is_table = is_model and name in TABLES
-    if is_table and weight is not model.head:
-        return "lookup", ""
-    weight = base_of(weight)
-    if not is_model and not (isinstance(weight, QuantizedArray) and len(weight.weight_shape) == 2):
-        return "-", ""  # the tree's own code decides
-    width = weight.shape[-1 if is_table else -2]
-    x: Any = jax.ShapeDtypeStruct((1, width), model.dtype if is_model else weight.dtype)
-    choice = explain(x, weight, transpose=is_table)
-    return choice.implementation, choice.reason if choice.fallback else ""
-
-
-def _cache_bytes(model: Any, context: int, batch: int) -> int:
-    if not isinstance(model, Model):
-        raise TypeError("context applies to a loaded model; a plain tree has no cache.")
-    check_count(context, "context", least=1)
     check_count(batch, "batch", least=1)
-    model.check_length(context, "The context asked for")
-    cache = jax.eval_shape(functools.partial(model.empty_cache, batch, slots_for(context)))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+    if skip and not format:
+        raise ValueError("skip names layers to leave unquantized, so it needs a format.")
+    follows_device = isinstance(model, Model) and model.dtype == default_dtype(_weights_type(model))
+    with as_if_on(platform):
+        if isinstance(model, str | os.PathLike):
+            model = read_outline(model)
+        if rank is not None and any(is_lora(leaf.value) for leaf in named_leaves(model)):
+            raise ValueError("The model has adapters already, so it takes no rank.")
+        if not isinstance(model, Model):
+            if context is not None or cache or head_format or dtype is not None:
+                raise TypeError("context, cache, head_format and dtype are for language models.")
+            return _of_tree(
+                _planned(model, format, skip, rank, fn, args), batch, optimizer, fn, args
+            )
+        if fn or as_arguments(args):
+            raise TypeError("A language model's kernels are known, so it takes no fn or args.")
+        if follows_device:
+            model = dataclasses.replace(model, dtype=default_dtype(_weights_type(model)))
+        model = converted(model, dtype, format, skip, head_format)
+        weights = _weights(model)
+        if rank is not None:
+            adapt = once_per_shape(lambda w: jax.eval_shape(lambda w: add_lora(w, rank), w))
+            weights |= {name: adapt(w) for name, w in weights.items() if name.endswith("kernel")}
+        memory = budget(weights, cache_of(model, context, batch, cache), optimizer)
+        return _summary(
+            weights, kernels.in_model(_matrices(weights), model.dtype, batch), {}, memory
+        )
+
+
+def _of_tree(tree: Any, rows: int, optimizer: Any, fn: Any, args: Any) -> Summary:
+    weights, usages = _weights(tree), dict[str, Usage]()
+    if fn or as_arguments(args):
+        # Under a trace, so that shapes pass for arrays.
+        jax.eval_shape(lambda p: usages.update(traced_axes(p.unpack(), fn, args) or {}), pack(tree))
+        choices = dict.fromkeys(usages, kernels.FLOAT) | kernels.in_function(fn, tree, args)
+    else:
+        choices = kernels.in_matmul(_matrices(weights), rows)
+    return _summary(weights, choices, usages, budget(weights, None, optimizer))
+
+
+def _summary(
+    weights: dict[str, Any], choices: dict[str, Choice], usages: dict[str, Usage], memory: Budget
+) -> Summary:
+    if not (parameters := sum(math.prod(weight.shape) for weight in weights.values())):
+        raise ValueError("There is nothing to summarize: the tree holds no arrays.")
+    layers = tuple(
+        _layer(name, weight, choices.get(name), _inputs(name, weight, usages.get(name)))
+        for name, weight in _matrices(weights).items()
+    )
+    slow_paths = tuple(dict.fromkeys(x.reason for x in choices.values() if x.fallback))
+    total, cache = nbytes(weights), memory.cache.nbytes if memory.cache else None
+    sizes = parameters, total, 8 * total / parameters, cache
+    return Summary(layers, *sizes, slow_paths, memory, default_platform())
+
+
+def _layer(name: str, weight: Any, choice: Choice | None, inputs: int | None) -> Layer:
+    base, split = base_of(weight), weight_bits(weight)
+    fmt = str(base.format if is_quantized(base) else base.dtype)
+    fmt += ", smoothed" * (is_quantized(base) and base.smoothing is not None)
+    fmt += ", act-order" * (is_quantized(base) and base.order is not None)
+    fmt += f" + rank {weight.rank}" if is_lora(weight) else ""
+    bits = sum(split._replace(padding=0))
+    kernel = (choice.implementation, choice.reason) if choice else ("-", "")
+    return Layer(name, tuple(weight.shape), fmt, bits, nbytes(weight), *kernel, split, inputs)
+
+
+def _inputs(name: str, weight: Any, usage: Usage | None) -> int | None:
+    base = base_of(weight)
+    if is_table(name) or (usage and not usage.is_linear):
+        return None
+    if is_quantized(base):
+        return base.inputs
+    if usage:
+        return math.prod(base.shape[axis] for axis in usage.contracted)
+    is_kernel = name.rpartition("/")[2] in ("kernel", "") and len(base.shape) == 2
+    return base.shape[0] if is_kernel and math.prod(base.shape) else None
+
+
+def _planned(
+    tree: Any, fmt: Format | None, skip: Patterns, rank: int | None, fn: Any, args: Any
+) -> Any:
+    """Returns the outline that `quantize` and then `add_lora` would give."""
+    if not fmt and rank is None:
+        return tree
+
+    def plan(packed: Any) -> Any:
+        tree = packed.unpack()
+        tree = quantize(tree, fmt, skip=skip, fn=fn, args=args) if fmt else tree
+        return pack(tree if rank is None else add_lora(tree, rank, fn=fn, args=args))
+
+    return jax.eval_shape(plan, pack(tree)).unpack()
+
+
+def _weights(tree: Any) -> dict[str, Any]:
+    outline = once_per_shape(packed_here)
+    return {x.names[0]: outline(x.value) for x in named_leaves(tree) if _is_array(x.value)}
+
+
+def _matrices(weights: dict[str, Any]) -> dict[str, Any]:
+    return {name: weight for name, weight in weights.items() if len(weight.shape) > 1}
+
+
+def _weights_type(model: Model) -> Any:
+    return model.layers[0].q_proj.kernel.dtype
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key)

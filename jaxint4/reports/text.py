@@ -3,17 +3,23 @@
 import re
 from collections.abc import Sequence
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Also the marks that reorder the text around them, and halves of a character.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: str) -> str:
+def printable(text: str, one_line: bool = False) -> str:
     r"""Spells out control characters, so that text cannot drive the terminal.
 
     Example:
         >>> print(printable("a\x1b[2J"))
         a\x1b[2J
     """
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    text = text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text
+    return _CONTROL.sub(lambda match: _spelled(ord(match[0])), text)
+
+
+def _spelled(code: int) -> str:
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
 
 
 def size(nbytes: float) -> str:
@@ -23,7 +29,7 @@ def size(nbytes: float) -> str:
         >>> size(3_600_000_000), size(512)
         ('3.60 GB', '512 B')
     """
-    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+    for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if nbytes >= unit:
             return f"{nbytes / unit:.2f} {name}"
     return f"{nbytes:.0f} B"
@@ -31,7 +37,9 @@ def size(nbytes: float) -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Aligns rows under the first, which is the header."""
-    cells = [[printable(cell) for cell in row] for row in rows]
+    cells = [[printable(cell, one_line=True) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
+    cells.insert(
+        1, ["-" * width * bool(name) for name, width in zip(cells[0], widths, strict=True)]
+    )
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

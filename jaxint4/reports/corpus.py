@@ -1,0 +1,104 @@
+"""Text of any length, as windows of tokens, in constant memory."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxint4.models.tokenizer import Tokenizer
+
+_PIECE = 1 << 16  # characters tokenized at once
+_REACH = 256  # characters on each side of a cut that may bear on its tokens
+
+
+class Text(NamedTuple):
+    """Text that is read as it is scored.
+
+    Attributes:
+        size: About how many bytes it has, for progress.
+        has_lines: Whether its lines are those of a file.
+    """
+
+    pieces: Iterable[str]
+    size: int
+    has_lines: bool = False
+
+
+def open_text(path: str | os.PathLike[str]) -> Text:
+    """Reads a file through once, so that a bad one is refused before any of it is scored."""
+    path = Path(path).expanduser()
+    if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe can be read only once
+        pieces = list(_read(path))
+        return Text(pieces, sum(map(len, pieces)), has_lines=True)
+    collections.deque(_read(path), maxlen=0)
+    return Text(Reread(lambda: _read(path)), path.stat().st_size, has_lines=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reread:
+    """Pieces that are read anew each time."""
+
+    read: Callable[[], Iterator[str]]
+
+    def __iter__(self) -> Iterator[str]:
+        return self.read()
+
+
+def _read(path: Path) -> Iterator[str]:
+    is_blank = True
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            for piece in iter(functools.partial(file.read, _PIECE), ""):
+                if "\0" in piece:
+                    raise UnicodeError("it holds null bytes")
+                is_blank &= piece.isspace()
+                yield piece
+        except UnicodeError as error:
+            reason = getattr(error, "reason", error)
+            raise ValueError(f"{path} is not UTF-8 text ({reason}). Save it as UTF-8.") from error
+    if is_blank:
+        raise ValueError(f"{path} is empty, so there is nothing to predict.")
+
+
+def start_tokens(tokenizer: Tokenizer) -> list[int]:
+    """What the tokenizer puts before any text."""
+    marked = tokenizer.encode("a")
+    return marked[: marked.index(tokenizer.encode("a", add_special_tokens=False)[0])]
+
+
+def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
+    """Yields, a part at a time, the ids that the joined text has without its special tokens."""
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+    # Each part follows the end of the last, since a tokenizer may treat a text's start specially.
+    held, known = "", 0
+    for piece in pieces:
+        held += piece
+        if len(held) < _PIECE:
+            continue
+        for cut in range(len(held) - _REACH, len(held) - 2 * _REACH, -1):
+            before = encode(held[cut - _REACH : cut])
+            if encode(held[cut - _REACH : cut + _REACH])[: len(before)] == before:
+                yield encode(held[:cut])[known:]
+                held, known = held[cut - _REACH :], len(before)
+                break
+    yield encode(held)[known:]
+
+
+def in_windows(
+    parts: Iterable[Iterable[int]], window: int, start: list[int], most: int | None
+) -> Iterator[np.ndarray]:
+    """Yields at most `most` tokens, in windows that open with `start`. The last may be short."""
+    tokens = itertools.islice(itertools.chain.from_iterable(parts), most and most - len(start))
+    return (np.array([*start, *some]) for some in itertools.batched(tokens, window - len(start)))
+
+
+def check_same_tokens(tokenizer: Tokenizer, other: Tokenizer, text: Text) -> None:
+    sample = "".join(itertools.islice(itertools.chain.from_iterable(text.pieces), _PIECE))
+    if tokenizer.encode(sample) != other.encode(sample):
+        raise ValueError("The model and its reference have different tokenizers.")
