@@ -40,6 +40,10 @@ _LAZY = {
     "fuse": "jaxint4.ops.fuse:fuse",
     "weight_uses": "jaxint4.ops.fuse:weight_uses",
     "Memory": "jaxint4.models.prefill:Memory",
+    "diagnose": "jaxint4.reports.diagnosis:diagnose",
+    "report": "jaxint4.reports.page:report",
+    "exact_match": "jaxint4.reports.answers:exact_match",
+    "plots": "jaxint4.reports.plots",
 }
 
 if TYPE_CHECKING:
@@ -60,7 +64,11 @@ if TYPE_CHECKING:
     from jaxint4.nn import linen
     from jaxint4.nn.nnx import Int4Dense
     from jaxint4.ops.fuse import fuse, weight_uses
+    from jaxint4.reports import plots
+    from jaxint4.reports.answers import exact_match
+    from jaxint4.reports.diagnosis import diagnose
     from jaxint4.reports.evaluation import evaluate
+    from jaxint4.reports.page import report
     from jaxint4.reports.summary import summary
 else:
 
@@ -92,7 +100,9 @@ __all__ = [
     "calibrate",
     "combine",
     "dequantize",
+    "diagnose",
     "evaluate",
+    "exact_match",
     "explain",
     "fake_quantize",
     "fuse",
@@ -105,8 +115,10 @@ __all__ = [
     "merge_lora",
     "next_token_loss",
     "partition",
+    "plots",
     "quantize",
     "read_examples",
+    "report",
     "save",
     "save_adapter",
     "shard",
