@@ -25,7 +25,11 @@ def first_and_best(call: Callable[[], object]) -> str:
 
 
 def main() -> None:
-    print("| bfloat16 weight | format | quantize | dequantize | with_layout | take 512 | matmul |")
+    print(
+        "| bfloat16 weight | format | quantize | dequantize | with_layout | take 512 | matmul |",
+        end="",
+    )
+    print(" fake_quantize |")
     for shape, axis in WEIGHTS:
         values = np.random.default_rng(0).standard_normal(shape, np.float32)
         weight = jnp.asarray(values.astype(jnp.bfloat16))
@@ -39,6 +43,7 @@ def main() -> None:
                 partial(packed.with_layout, "tiles" if packed.layout == "panels" else "panels"),
                 partial(packed.take, channels),
                 partial(j4.matmul, x, packed, transpose=axis == 1),
+                partial(j4.fake_quantize, weight, fmt, axes=axis),
             ]
             cells += map(first_and_best, calls)
             print(f"| {shape[0]}x{shape[1]} | {name} | {' | '.join(cells)} |", flush=True)

@@ -1,6 +1,7 @@
 """KL from the float model after `jaxint4 quantize`, on several kinds of text.
 
     python benchmarks/quality.py DATA_FOLDER [--model ID] [options of jaxint4 quantize]
+    python benchmarks/quality.py DATA_FOLDER --score CHECKPOINT [--switch int8]
 
 DATA_FOLDER holds wikitext2-test.txt, wikitext2-valid.txt, gsm8k-train.jsonl and e2e-dev.csv. The
 first three kinds are those that the recipes were chosen on. The others played no part in that.
@@ -59,7 +60,11 @@ def main() -> None:
     parser.add_argument("--wiki", action="store_true", help="give it the peers' 64 windows")
     parser.add_argument("--windows", type=int, default=16, help="the most to score of each kind")
     parser.add_argument("--out", type=Path, help="keep the checkpoint here")
+    parser.add_argument("--score", type=Path, help="score this checkpoint, and quantize nothing")
+    parser.add_argument("--switch", choices=["int8", "int4"], help="round its activations first")
     arguments, flags = parser.parse_known_args()
+    if arguments.score and (flags or arguments.wiki or arguments.out):
+        parser.error("--score takes no options for quantizing")
     tokenizer = j4.load_tokenizer(arguments.model)
     kinds = kinds_of_text(arguments.folder, arguments.python)
 
@@ -73,10 +78,13 @@ def main() -> None:
             given = windows((arguments.folder / "wikitext2-valid.txt").read_text(), 64)
             Path(scratch, "wiki.txt").write_text(tokenizer.decode(given.ravel()))
             flags += ["--data", f"{scratch}/wiki.txt"]
-        out = arguments.out or Path(scratch, "model")
-        cost = quantize(arguments.model, out, flags)
+        out = arguments.score or arguments.out or Path(scratch, "model")
+        if not arguments.score:
+            cost = quantize(arguments.model, out, flags)
+            print(", ".join(f"{value:.2f} {name}" for name, value in cost.items()))
         ours = j4.load(out)
-    print(", ".join(f"{value:.2f} {name}" for name, value in cost.items()))
+    if arguments.switch:
+        ours = j4.with_activations(ours, arguments.switch)
 
     original = j4.load(arguments.model)
     print("kind      KL  perplexity  float")

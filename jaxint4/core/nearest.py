@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,13 +17,13 @@ from jaxint4.core.array import (
     Split,
     from_groups,
     from_matrix,
-    matrix_order,
     narrow,
     over_stack,
     pack,
     to_groups,
     to_matrix,
 )
+from jaxint4.core.blocks import Blocks
 from jaxint4.core.format import Format
 from jaxint4.core.packing import PANEL
 from jaxint4.core.rotation import rotate
@@ -33,8 +32,6 @@ from jaxint4.core.scales import read_scales, store_scales
 # Below this, a weight's steps are subnormal, which XLA flushes to zero.
 _SMALLEST_PEAK = np.float32(2.0**-110)
 _FLOAT32 = np.finfo(np.float32)
-# Weights rounded at a time: this bounds the float32 temporaries, and keeps them in cache.
-_BLOCK = 2**20
 
 
 def quantize_array(
@@ -140,10 +137,13 @@ def _check_magnitudes(found: Array, name: str) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _rotated(weight: Array, block: int, in_axes: tuple[int, ...], stack_ndim: int) -> Array:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _rotated(
+    weight: Array, block: int, in_axes: tuple[int, ...], stack_ndim: int, inverse: bool = False
+) -> Array:
     def one_weight(one: Array) -> Array:
-        return from_matrix(rotate(to_matrix(one, in_axes), block, 0), one.shape, in_axes)
+        turned = rotate(to_matrix(one, in_axes), block, 0, inverse=inverse)
+        return from_matrix(turned, one.shape, in_axes)
 
     return over_stack(one_weight, stack_ndim)(weight)
 
@@ -152,15 +152,24 @@ def _rotated(weight: Array, block: int, in_axes: tuple[int, ...], stack_ndim: in
 def _straight_through(
     weight: Array, fmt: Format, in_axes: tuple[int, ...], stack_ndim: int
 ) -> tuple[Array, Array]:
-    def one_weight(one: Array) -> tuple[Array, Array]:
-        matrix = to_matrix(one, in_axes)
-        fitted = _fit(to_groups(matrix[None], fmt), fmt)
-        values = from_groups(grids.decode(fitted.codes, *fitted.grid, fmt), len(matrix))[0]
-        values = narrow(rotate(values, fmt.rotation, 0, inverse=True), weight.dtype)
-        return from_matrix(values, one.shape, in_axes), fitted.extremes
-
     stored = _rotated(weight, fmt.rotation, in_axes, stack_ndim) if fmt.rotation else weight
-    return over_stack(one_weight, stack_ndim)(stored)
+    blocks = Blocks(weight.shape[:stack_ndim], weight.shape[stack_ndim:], in_axes, PANEL)
+    matrices = blocks.matrices(stored)
+
+    def grid_of(index: Array) -> tuple[Any, Array]:
+        fitted = _fit(to_groups(blocks.read(matrices, index), fmt), fmt)
+        return fitted.grid, fitted.extremes
+
+    def snap(groups: Array, grid: tuple[Array, Array | None]) -> Array:
+        codes = grids.encode(groups.astype(jnp.float32), *grid, fmt)
+        return narrow(grids.decode(codes, *grid, fmt), stored.dtype)
+
+    grid, extremes = lax.map(grid_of, jnp.arange(blocks.count))
+    values = blocks.weight(blocks.by_group(snap, matrices, fmt.group_length(blocks.inputs), grid))
+    if fmt.rotation:
+        values = _rotated(values.astype(jnp.float32), fmt.rotation, in_axes, stack_ndim, True)
+        values = narrow(values, weight.dtype)
+    return values, extremes.reshape(*blocks.stack, -1, 2)
 
 
 @_straight_through.defjvp
@@ -180,34 +189,19 @@ def _round(
 ) -> tuple[QuantizedArray, Array]:
     stack, shape = weight.shape[:stack_ndim], weight.shape[stack_ndim:]
     static = {"weight_shape": shape, "in_axes": in_axes, "dtype": weight.dtype, "layout": layout}
-    inputs = math.prod(shape[axis] for axis in in_axes)
-    # A table [outputs, inputs] is transposed a block at a time, and not copied whole.
-    is_table = len(shape) == 2 and in_axes == (1,)
-    if not is_table:
-        order = matrix_order(len(shape), in_axes)
-        weight = weight.transpose(*range(stack_ndim), *(stack_ndim + axis for axis in order))
-    matrices = weight.reshape(math.prod(stack), *(shape if is_table else (inputs, -1)))
-    channel_axis, width = 1 if is_table else 2, packing.panel_width(layout)
-    matrices = packing.pad_axis(matrices, channel_axis, width)
-    panels = matrices.shape[channel_axis] // width
-    most = max(1, _BLOCK // (inputs * width))
-    step = max(count for count in range(1, most + 1) if panels % count == 0)
+    blocks = Blocks(stack, shape, in_axes, packing.panel_width(layout))
+    matrices = blocks.matrices(weight)
 
     def one_block(index: Array) -> tuple[QuantizedArray, Array]:
-        matrix, start = jnp.divmod(index, panels // step)
-        block = lax.dynamic_index_in_dim(matrices, matrix)
-        block = lax.dynamic_slice_in_dim(block, start * step * width, step * width, channel_axis)[0]
-        if is_table:
-            # A transposition on its own runs four times as fast as one fused with its neighbours.
-            block = lax.optimization_barrier(packing.to_panels(lax.optimization_barrier(block).T))
-        else:
-            block = packing.to_panels(block)
-        codes, (_, zeros), scales, meta, extremes = _fit(to_groups(block, fmt), fmt)
-        codes, zeros = from_groups(codes, inputs), None if zeros is None else zeros[:, :, 0]
+        groups = to_groups(blocks.read(matrices, index), fmt)
+        grid, scales, meta, extremes = _fit(groups, fmt)
+        codes, zeros = grids.encode(groups.astype(jnp.float32), *grid, fmt), grid[1]
+        codes, zeros = from_groups(codes, blocks.inputs), None if zeros is None else zeros[:, :, 0]
         return pack(codes, scales, zeros, meta, format=fmt, **static), extremes
 
-    blocks = lax.map(one_block, jnp.arange(math.prod(stack) * panels // step))
-    return jax.tree.map(lambda leaf: leaf.reshape(*stack, -1, *leaf.shape[2:]), blocks)
+    # Or XLA packs each word again for every code that is read from it in the same program.
+    parts = lax.optimization_barrier(lax.map(one_block, jnp.arange(blocks.count)))
+    return jax.tree.map(lambda leaf: leaf.reshape(*stack, -1, *leaf.shape[2:]), parts)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
@@ -226,15 +220,14 @@ def _round_pieces(
 
 
 class _Fitted(NamedTuple):
-    """Groups [P, G, length, width] on their grids.
+    """The grids of groups [P, G, length, 64].
 
     Attributes:
-        grid: The float32 scales and the zero points, which broadcast to the codes.
-        scales: As they are stored, in panels.
+        grid: The float32 scales and the zero points, which broadcast to the groups.
+        scales: As they are stored.
         extremes: int32[P, 2]: the bits of the largest and of the smallest nonzero peak.
     """
 
-    codes: Array
     grid: tuple[Array, Array | None]
     scales: Array
     meta_scales: Array | None
@@ -242,7 +235,6 @@ class _Fitted(NamedTuple):
 
 
 def _fit(exact: Array, fmt: Format) -> _Fitted:
-    """Takes the groups of several panels, or those of one whole matrix."""
     groups = exact.astype(jnp.float32)
     # Extremes of the bits, since XLA's float maximum can drop a NaN and flushes tiny numbers.
     bits = lax.bitcast_convert_type(groups, jnp.int32)
@@ -256,12 +248,9 @@ def _fit(exact: Array, fmt: Format) -> _Fitted:
     normal = (peaks >= _FLOAT32.tiny.view(np.int32)) & (peaks <= largest)
     wanted = jnp.maximum(grids.covering_scales(-low, high, fmt), _FLOAT32.tiny)
     # Under jit nothing can raise, so a group that has no scale becomes NaN.
-    wanted = jnp.where(normal, wanted, jnp.where(peaks, jnp.nan, 0))
-    width = groups.shape[3]
-    stored, meta = store_scales(wanted if width == PANEL else packing.to_panels(wanted[0]), fmt)
+    stored, meta = store_scales(jnp.where(normal, wanted, jnp.where(peaks, jnp.nan, 0)), fmt)
     scales = read_scales(stored, meta).astype(jnp.float32)
-    scales = scales if width == PANEL else packing.from_panels(scales)[None, :, :width]
     grid = scales[:, :, None], grids.zero_points(-low[:, :, None], scales[:, :, None], fmt)
     faintest = jnp.where(peaks, peaks, largest).min((1, 2))
     extremes = jnp.stack([peaks.max((1, 2)), faintest], -1)
-    return _Fitted(grids.encode(groups, *grid, fmt), grid, stored, meta, extremes)
+    return _Fitted(grid, stored, meta, extremes)

@@ -1,6 +1,10 @@
 """Weights that are stored in another basis, or whose products round their inputs."""
 
 import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +77,7 @@ def test_stacks_and_shared_launches(turned):
             close(found, X @ j4.dequantize(one))
     stack = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), weight)
     close(j4.matmul(X, stack)[1], X @ dense)
-    assert j4.explain(X, stack) == j4.explain(X, jax.tree.map(lambda a: a, stack.stored))
+    assert j4.explain(X, stack) == j4.explain(X, stack.stored)
 
 
 def test_float16_inputs_do_not_overflow_when_rotated():
@@ -121,3 +125,23 @@ def test_the_switch_leaves_tables_and_skipped_layers():
     for block in (True, 0, 48, "64"):
         with pytest.raises(ValueError, match="power of two"):
             j4.Format(rotation=block)
+
+
+ON_TWO_DEVICES = """
+import dataclasses, jax, numpy as np, jaxint4 as j4
+random, mesh = np.random.default_rng(0), j4.make_mesh(model=2)
+dense, x = (np.float32(random.normal(size=shape)) for shape in ((512, 64), (4, 512)))
+fmt, factors = j4.Format(activations="int8", rotation=512), np.float32(random.uniform(1, 3, 512))
+alone = dataclasses.replace(j4.quantize(dense, fmt), smoothing=jax.numpy.asarray(factors))
+placed = j4.shard({"o_proj": alone}, mesh)["o_proj"]
+made_there = j4.quantize(j4.shard({"o_proj": dense}, mesh)["o_proj"], fmt)
+assert placed.split.inputs == made_there.split.inputs == ("model",)
+assert np.mean(made_there.codes() != alone.codes()) < 1e-3
+np.testing.assert_allclose(j4.matmul(x, placed), j4.matmul(x, alone), atol=0.1)
+"""
+
+
+def test_a_block_of_the_rotation_can_span_devices():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], cwd=root, env=environment, check=True)
