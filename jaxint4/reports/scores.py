@@ -1,13 +1,14 @@
 """What a model and its reference make of each token."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxint4.core.packing import default_platform
 from jaxint4.core.sharding import to_host
 from jaxint4.models.decoder import Model
 
@@ -51,19 +52,25 @@ def guesses(models: Sequence[Model], states: Sequence[Array], targets: np.ndarra
 
 @jax.jit
 def _score(targets: Array, logits: list[Array]) -> list[Guesses]:
-    shifted = [one - one.max(-1, keepdims=True) for one in logits]
-    totals = [jnp.exp(one).sum(-1) for one in shifted]
-    rows, vocab = logits[0].shape
-    words = jnp.arange(vocab, dtype=jnp.float32)
+    # A few rows stay in a CPU's cache through all the passes over them.
+    rows = 2 if default_platform() == "cpu" else len(targets)
+    return lax.map(lambda row: _score_row(*row), (targets, logits), batch_size=rows)
+
+
+def _score_row(target: Array, logits: list[Array]) -> list[Guesses]:
+    shifted = [one - one.max() for one in logits]
+    totals = [jnp.exp(one).sum() for one in shifted]
+    words = jnp.arange(len(logits[0]), dtype=jnp.float32)
 
     def of(index: int) -> Guesses:
         ours, total = shifted[index], totals[index]
-        loss = jnp.log(total) - ours[jnp.arange(rows), targets]
-        choice = jnp.where(ours == 0, words, vocab).min(-1)  # a CPU's argmax is not vectorized
-        kl = jnp.zeros(rows)
+        choice = jnp.where(ours == 0, words, len(words)).min()  # a CPU's argmax is not vectorized
+        kl = jnp.zeros(())
         if index < len(logits) - 1:
-            gap = (jnp.exp(shifted[-1]) * (shifted[-1] - ours)).sum(-1) / totals[-1]
+            gap = (jnp.exp(shifted[-1]) * (shifted[-1] - ours)).sum() / totals[-1]
             kl = gap + jnp.log1p((total - totals[-1]) / totals[-1])
-        return Guesses(loss, choice.astype(jnp.int32), 1 / total, kl)  # type: ignore[arg-type]
+            kl = jnp.where(gap == 0, 0, jnp.maximum(kl, 0))  # equal sums may round differently
+        found: Any = jnp.log(total) - ours[target], choice.astype(jnp.int32), 1 / total, kl
+        return Guesses(*found)
 
     return list(map(of, range(len(logits))))
