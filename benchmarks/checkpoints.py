@@ -1,12 +1,14 @@
 """Times loading, converting and decoding other tools' layouts, beside reading the files.
 
-    python benchmarks/checkpoints.py [load] [convert] [decode] [--model 1.7B] [--keep FOLDER]
+    python benchmarks/checkpoints.py [load] [convert] [decode] [growth] [--model 1.7B]
+                                     [--keep FOLDER]
 
 Files are in the page cache. Contenders take turns, and each one's best turn counts.
 """
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import subprocess
@@ -21,33 +23,47 @@ import jax
 import numpy as np
 
 import jaxint4 as j4
+from jaxint4.checkpoints import shards
 from jaxint4.core.array import is_quantized
 from jaxint4.core.trees import map_weights
+from jaxint4.models.families import parse_config
 from jaxint4.models.generation import generate_tokens
 
 SYMMETRIC = j4.Format(symmetric=True)
 # Each name's layout, and the format of ours that it is timed beside.
 CASES = {
+    "native": ("native", j4.INT4),
     "gptq": ("gptq", SYMMETRIC),
     "gptq act-order": ("gptq", SYMMETRIC),
     "awq": ("awq", j4.INT4),
     "compressed-tensors": ("compressed-tensors", j4.INT4),
     "bitsandbytes": ("bitsandbytes", j4.NF4),
 }
-TARGETS = {"gptq": "compressed-tensors", "awq": "compressed-tensors", "compressed-tensors": "awq"}
-START = "import jax, jaxint4.cli, sys, pathlib; jax.devices()"
-SCRIPTS = {
-    "start-up": START,
-    "read": f"{START}; kept = [p.read_bytes() for p in pathlib.Path(sys.argv[1]).iterdir()]",
-    "load": f"{START}; jax.block_until_ready(jaxint4.load(sys.argv[1]))",
-    "copy": f"""{START}; import os
-for path in pathlib.Path(sys.argv[1]).iterdir():
-    with open(sys.argv[2], "wb") as file:
-        file.write(path.read_bytes()), file.flush(), os.fsync(file.fileno())""",
-    "convert": f"{START}; sys.argv[1:1] = ['convert']; jaxint4.cli.main()",
+TARGETS = dict.fromkeys(("native", "gptq", "awq"), "compressed-tensors") | {
+    "compressed-tensors": "awq"
 }
-PEAK = """import atexit
-atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]))"""
+SCRIPTS = {
+    "read": "kept = [path.read_bytes() for path in files]",
+    "load": "jax.block_until_ready(jaxint4.load(sys.argv[1]))",
+    "copy": """
+with open(sys.argv[2], "wb") as out:
+    for path in files:
+        out.write(path.read_bytes())
+    out.flush(), os.fsync(out.fileno())""",
+    "convert": "jaxint4.cli.app(['convert', *sys.argv[1:]], standalone_mode=False)",
+}
+# Start-up is left out, and nothing is compiled beforehand.
+TIMED = """
+import jax, jaxint4.cli, os, pathlib, sys, time
+files = [path for path in pathlib.Path(sys.argv[1]).rglob("*") if path.is_file()]
+for path in files:
+    with open(path, "rb", buffering=0) as file:
+        while file.read(1 << 16): pass
+jax.devices()
+start = time.perf_counter()
+{}
+print(time.perf_counter() - start, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
 
 
 def shuffled(model: j4.Model) -> j4.Model:
@@ -72,31 +88,47 @@ def folder_for(name: str, options: argparse.Namespace) -> Path:
     return folder
 
 
-def run(script: str, *arguments: object) -> tuple[float, float, float]:
-    """Returns a new process's CPU seconds, its seconds, and its peak memory in GB."""
-    command = [sys.executable, "-c", f"{PEAK}\n{SCRIPTS[script]}", *map(str, arguments)]
-    start, used = time.perf_counter(), sum(os.times()[2:4])
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    seconds, used = time.perf_counter() - start, sum(os.times()[2:4]) - used
-    return used, seconds, int(output.split()[-1]) * 1024 / 1e9
+def run(script: str, *arguments: object) -> tuple[float, float]:
+    """Returns the seconds that a new process takes beyond start-up, and its peak memory in GB."""
+    command = [sys.executable, "-c", TIMED.format(SCRIPTS[script]), *map(str, arguments)]
+    seconds, peak = subprocess.run(command, capture_output=True, check=True).stdout.split()[-2:]
+    return float(seconds), int(peak) * 1024 / 1e9
 
 
-def time_files(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    folder, layout = folder_for(name, options), CASES[name][0]
+def time_files(folder: Path, target: str, options: argparse.Namespace) -> dict[str, Any]:
+    jobs: dict[str, tuple[object, ...]] = {"read": (), "load": ()}
     with tempfile.TemporaryDirectory(dir=options.keep) as out:
-        jobs: dict[str, tuple[object, ...]] = {"start-up": (), "read": (folder,)}
-        if "load" in options.parts:
-            jobs["load"] = (folder,)
         if "convert" in options.parts:
-            target = layout if "order" in name else TARGETS.get(layout, layout)
-            jobs["copy"] = folder, f"{out}/copy"
-            jobs["convert"] = folder, f"{out}/model", "--force", "--layout", target
-        turns = [{job: run(job, *jobs[job]) for job in jobs} for _ in range(options.turns)]
+            jobs |= {
+                "copy": (f"{out}/copy",),
+                "convert": (f"{out}/new", "--force", "--layout", target),
+            }
+        turns = [{x: run(x, folder, *jobs[x]) for x in jobs} for _ in range(options.turns)]
+    size = sum(path.stat().st_size for path in folder.rglob("*")) / 1e9
     best = {job: min(turn[job] for turn in turns) for job in jobs}
-    size = sum(path.stat().st_size for path in folder.iterdir()) / 1e9
-    return {"GB": round(size, 2)} | {
-        job: "{:.2f} CPU s, {:.2f} s, {:.2f} GB".format(*best[job]) for job in jobs
-    }
+    return {"GB": round(size, 2)} | {x: "{:.2f} s, {:.2f} GB".format(*best[x]) for x in jobs}
+
+
+def time_growth(options: argparse.Namespace) -> None:
+    """SmolLM2-135M's first block, 100 and 1,000 times over, with a shard for each."""
+    model = j4.load("HuggingFaceTB/SmolLM2-135M", format=SYMMETRIC)
+    block = model.layers[0]
+    shards.SHARD_BYTES = sum(leaf.nbytes for leaf in jax.tree.leaves(block))
+    for layout, count in itertools.product(("gptq", "native"), (100, 1000)):
+        settings = model.files.json("config.json") | {"num_hidden_layers": count}
+        files, config = model.files.with_json("config.json", settings), parse_config(settings)
+        deep = dataclasses.replace(model, layers=(block,) * count, files=files, config=config)
+        with tempfile.TemporaryDirectory(dir=options.keep) as folder:
+            start = time.perf_counter()
+            j4.save(deep, folder, layout)
+            saving = {"save": f"{time.perf_counter() - start:.2f} s"}
+            print(
+                layout,
+                count,
+                "layers",
+                saving | time_files(Path(folder), "awq", options),
+                flush=True,
+            )
 
 
 def time_decoding(name: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -128,9 +160,13 @@ def main() -> None:
     warnings.filterwarnings("ignore", "vLLM")
     with tempfile.TemporaryDirectory() as scratch:
         options.keep = options.keep or Path(scratch)
+        if "growth" in options.parts:
+            time_growth(options)
         for name in options.cases:
             if {"load", "convert"} & set(options.parts):
-                print(name, json.dumps(time_files(name, options)), flush=True)
+                layout = CASES[name][0]
+                target = layout if "order" in name else TARGETS.get(layout, layout)
+                print(name, time_files(folder_for(name, options), target, options), flush=True)
             if "decode" in options.parts:
                 print(name, "tokens/s", json.dumps(time_decoding(name, options)), flush=True)
 

@@ -1,7 +1,6 @@
 """`load`, which tells the layout from the files."""
 
 import dataclasses
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -13,19 +12,18 @@ from jax.typing import DTypeLike
 from jaxint4.checkpoints import adapter as adapters
 from jaxint4.checkpoints import dense, native, tensors
 from jaxint4.checkpoints.checks import is_whole
+from jaxint4.checkpoints.containers import Shapes, check_shapes, in_containers
 from jaxint4.checkpoints.foreign import packed, peft
+from jaxint4.checkpoints.native import DTYPES
 from jaxint4.checkpoints.source import Location, Source, locate
 from jaxint4.checkpoints.weights import prepare
 from jaxint4.core.format import Format
 from jaxint4.core.meshes import check_mesh, place_weight, shard, warn_of_copies
-from jaxint4.core.paths import Patterns, list_names, select
-from jaxint4.core.trees import map_weights, named_leaves, quantize
+from jaxint4.core.paths import Patterns, select
+from jaxint4.core.trees import map_weights, quantize
 from jaxint4.models.decoder import TABLES, Model, build_model, default_dtype, weight_shapes
 from jaxint4.models.families import parse_config
 from jaxint4.models.tokenizer import Tokenizer
-
-DTYPES = ("float32", "bfloat16", "float16")
-Shapes = dict[str, tuple[int, ...]]
 
 
 def load(
@@ -62,7 +60,7 @@ def load(
             raise TypeError(f"A format is a jaxint4.Format, such as jaxint4.INT4; got {fmt!r}.")
     if skip and not format:
         raise ValueError("skip names layers to leave unquantized, so it needs a format.")
-    dtype, mesh = _float_type(dtype), None if mesh is None else check_mesh(mesh)
+    dtype, mesh = float_type(dtype), None if mesh is None else check_mesh(mesh)
     source = locate(location, [native.MANIFEST, tensors.INDEX])
     manifest = native.find_manifest(source)
     if adapter is not None or peft.is_adapter(source) or adapters.is_adapter(source):
@@ -77,7 +75,7 @@ def load(
             raise ValueError(f"{source} holds a plain tree; dtype and head_format are for models.")
         tree = native.read_tree(source, manifest, mesh, progress)
         tree = tree if mesh is None else shard(tree, mesh)
-        tree = tree if like is None else _in_containers(tree, like)
+        tree = tree if like is None else in_containers(tree, like)
         return quantize(tree, format, skip=skip) if format else tree
     if like is not None:
         raise ValueError(f"{source} holds a model; like is for plain trees.")
@@ -120,7 +118,7 @@ def _load_model(
     if mesh:
         warn_of_copies(weights, mesh)
     if dtype is None:
-        saved = _float_type(manifest.dtype if manifest else None)
+        saved = float_type(manifest.dtype if manifest else None)
         dtype = default_dtype(weights["layers/0/q_proj/kernel"].dtype) if saved is None else saved
     return build_model(config, lambda path, _: weights[path], dtype, files)
 
@@ -185,7 +183,7 @@ def load_tokenizer(location: Location) -> Tokenizer:
     return Tokenizer(files)
 
 
-def _float_type(dtype: DTypeLike | None) -> np.dtype | None:
+def float_type(dtype: DTypeLike | None) -> np.dtype | None:
     if dtype is None:
         return None
     if (dtype if isinstance(dtype, str) else jnp.dtype(dtype).name) not in DTYPES:
@@ -214,27 +212,6 @@ def _read_native(
     outline = native.read_outline(source, manifest)
     if not isinstance(outline, dict) or not all(map(is_whole, outline.values())):
         raise ValueError(f"{source} is damaged: its {native.MANIFEST} does not describe a model.")
-    _check_shapes({str(path): x.shape for path, x in outline.items()}, shapes, "config.json")
+    check_shapes({str(path): x.shape for path, x in outline.items()}, shapes, "config.json")
     weights = native.read_tree(source, manifest, mesh, progress)
     return lambda path, _: weights.pop(path)
-
-
-def _in_containers(tree: Any, like: Any) -> Any:
-    leaves = named_leaves(tree)
-    found = {leaf.names[0]: leaf.value for leaf in leaves}
-    if len(found) < len(leaves):
-        twice = statistics.mode(leaf.names[0] for leaf in leaves)
-        raise ValueError(f"Two leaves have the path {twice}, so like cannot tell them apart.")
-    wanted = {name: _shape(leaf.value) for leaf in named_leaves(like) for name in leaf.names}
-    _check_shapes({name: _shape(value) for name, value in found.items()}, wanted, "like")
-    return map_weights(lambda name, _: found[name], like)
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    """What `partition` leaves of a weight has no shape, and counts as a number does."""
-    return getattr(value, "shape", ())
-
-
-def _check_shapes(found: Shapes, wanted: Shapes, what: str) -> None:
-    if odd := [path for path in found | wanted if found.get(path) != wanted.get(path)]:
-        raise ValueError(f"The checkpoint and {what} disagree about {list_names(odd)}.")

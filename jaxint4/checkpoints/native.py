@@ -30,6 +30,7 @@ VERSION = 2
 LIBRARY_VERSION = "0.1.0"  # as in pyproject.toml; a checkout that is not installed has no metadata
 MOST_MANIFEST_BYTES = 256 << 20
 _JSON_DEPTH = 4 * structure.MOST_DEPTH  # a dict takes three levels
+DTYPES = ("float32", "bfloat16", "float16")
 _KINDS = "model", "tree", "adapter"
 _ABOUT = "layout", "version", "library_version", "checksum"
 
@@ -115,6 +116,8 @@ def read_manifest(source: Source) -> Manifest:
         manifest = Manifest(*(entries[name] for name in fields))
         if version not in range(1, VERSION + 1) or manifest.kind not in _KINDS:
             raise ValueError(f"there is no version {version!r} of the kind {manifest.kind!r}.")
+        if manifest.dtype not in (None, *DTYPES):
+            raise ValueError(f"a model cannot have the dtype {manifest.dtype!r}.")
         if "checksum" in entries and entries["checksum"] != manifest.checksum():  # 0.1.0 had none
             raise ValueError("it does not match its checksum.")
     return manifest

@@ -1,11 +1,17 @@
+import contextlib
+import functools
+import itertools
+import os
+import resource
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 import jaxint4 as j4
-from jaxint4.checkpoints import dense
 from jaxint4.checkpoints.folder import staged
+from jaxint4.checkpoints.source import locate
 
 
 def contents(folder):
@@ -57,14 +63,104 @@ def test_an_interruption_at_any_move_loses_nothing(int4_model, used, monkeypatch
     assert contents(used) == before
 
 
-def test_a_full_disk_leaves_no_folder(float_model, tmp_path, monkeypatch):
-    def fail(*_):
-        raise OSError("No space left")
+@pytest.fixture(scope="module")
+def watching():
+    """Calls a function before each change to a file. A kill there leaves what it sees."""
+    calls = []
 
-    monkeypatch.setattr(dense, "write_tensors", fail)
-    with pytest.raises(OSError, match="No space"):
-        j4.save(float_model, tmp_path / "new", "dense")
-    assert not any(tmp_path.iterdir())
+    def hook(event, _):
+        if calls and event in ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir"):
+            call = calls.pop()  # so that it does not watch itself
+            call()
+            calls.append(call)
+
+    @contextlib.contextmanager
+    def watch(call):
+        calls.append(call)
+        try:
+            yield
+        finally:
+            calls.clear()
+
+    sys.addaudithook(hook)
+    return watch
+
+
+def states_during(watching, action, folder):
+    states = []
+    with watching(lambda: states.append(contents(folder))):
+        action()
+    return [state for state, _ in itertools.groupby(states)]
+
+
+def restore(state, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for name, data in sorted(state.items()):
+        (folder / name).mkdir() if data is False else (folder / name).write_bytes(data)
+    return folder
+
+
+def visible(state):
+    return {name: data for name, data in state.items() if not str(name).startswith(".")}
+
+
+@pytest.mark.parametrize("replacing", [True, False])
+def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(
+    watching, int4_model, used, tmp_path, monkeypatch, replacing
+):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # only slow: a kill loses no cached page
+    folder, copy = used if replacing else restore({}, tmp_path / "new"), tmp_path / "copy"
+    before = contents(folder)
+    save = functools.partial(j4.save, int4_model, layout="dense", overwrite=replacing)
+    states = states_during(watching, lambda: save(folder), folder)
+    after, mixed = contents(folder), []
+    for state in states:
+        if visible(state) not in (before, after):
+            assert Path("model.safetensors") not in state  # so no other tool loads it
+            mixed.append(state)
+        locate(restore(state, copy))
+        assert visible(contents(copy)) == (after if visible(state) == after else before)
+    assert len(mixed) >= 4
+    for state in states_during(watching, lambda: locate(copy), restore(mixed[-1], copy)):
+        locate(restore(state, copy))  # killed again, while putting the old one back
+        assert visible(contents(copy)) == before
+    for state in (states[len(states) // 4], mixed[0], mixed[-1]):
+        save(restore(state, copy))
+        assert contents(copy) == after
+
+
+@pytest.mark.parametrize("name", ["../notes.txt", ".."])
+def test_recovery_moves_nothing_outside_the_folder(used, name):
+    for part in ("new/a", "old"):
+        (used / ".jaxint4-saving" / part).mkdir(parents=True)
+    (used / ".jaxint4-saving" / "coming").write_text(f"{name}\0")
+    with pytest.raises(ValueError, match="not what a save leaves"):
+        j4.load(used)
+
+
+@contextlib.contextmanager
+def files_up_to(size):
+    """A write past this fails, as on a full disk, in Python and in the libraries alike."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("layout", ["native", "dense", "peft"])
+def test_a_full_disk_changes_nothing(float_model, used, tmp_path, layout):
+    model = j4.add_lora(float_model, 2, layers="q_proj") if layout == "peft" else float_model
+    before = contents(tmp_path)
+    for folder, size in itertools.product((used, tmp_path / "a" / "b"), (100, 20_000)):
+        with (
+            pytest.raises(OSError, match="could not be written, and is as it was: File too large"),
+            files_up_to(size),
+        ):
+            j4.save(model, folder, layout, overwrite=True)
+        assert contents(tmp_path) == before
 
 
 def test_what_a_killed_save_left_is_no_obstacle(float_model, tmp_path):

@@ -95,3 +95,21 @@ def test_a_model_with_nan_is_not_saved(int4_model, tmp_path):
     with pytest.raises(ValueError, match="norm holds NaN"):
         j4.save(dataclasses.replace(int4_model, norm=int4_model.norm * np.nan), tmp_path / "out")
     assert not any(tmp_path.iterdir())
+
+
+def test_an_edited_manifest_is_refused(tmp_path):
+    j4.save({"w": jnp.ones(2), "step": 7}, tmp_path)
+    path = tmp_path / "jaxint4.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig")
+    assert j4.load(tmp_path)["step"] == 7
+    path.write_text(path.read_text().replace(" 7\n", " 8\n"))
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        j4.load(tmp_path)
+
+
+def test_an_order_that_repeats_an_input_is_refused(int4_model, tmp_path):
+    j4.save(
+        dataclasses.replace(int4_model.layers[0].q_proj.kernel, order=jnp.ones(64, int)), tmp_path
+    )
+    with pytest.raises(ValueError, match="does not list each input once"):
+        j4.load(tmp_path)

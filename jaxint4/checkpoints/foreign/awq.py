@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxint4.checkpoints.foreign import codes, gptq, integers
 from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
@@ -62,10 +62,11 @@ def reader(settings: Settings) -> codes.Describe:
 @functools.partial(jax.jit, static_argnames="fmt")
 def _unpack(qweight: Array, qzeros: Array, scales: Array, fmt: Format) -> QuantizedArray:
     # Packed along the inputs first, so that whole words change places rather than single codes.
-    (inputs, width), outputs, shifts = qweight.shape, scales.shape[1], codes.in_sequence(4)
-    planes = packing.split_words(qweight.view(np.uint32), _SHIFTS, 1, 4)
-    words = codes.swapped(codes.join(planes, 0, shifts)).reshape(-1, 8 * width)
-    values = codes.split(words, 0, shifts)[:inputs, :outputs]
+    inputs, outputs, shifts = len(qweight), scales.shape[1], codes.in_sequence(4)
+    rows = packing.pad_axis(qweight.view(np.uint32), 0, 8).reshape(-1, 8, qweight.shape[1], 1)
+    words = packing.join_words(rows >> np.uint32(_SHIFTS) & 15, shifts, 1, np.uint32)
+    words = lax.collapse(lax.optimization_barrier(words), 1)[:, :outputs]
+    values = codes.from_inputs_first(words, shifts)[:, :inputs]
     return codes.assemble(values, scales, codes.split(qzeros, 1, _SHIFTS)[:, :outputs], fmt)
 
 

@@ -134,7 +134,7 @@ def _bytes(nibbles: np.ndarray) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames=("fmt", "inputs"))
 def _unpack(words: Array, scales: Array, fmt: Format, inputs: int) -> QuantizedArray:
-    values = codes.split(codes.from_outputs_first(words), 0, _SHIFTS)[:inputs]
+    values = codes.from_outputs_first(words, _SHIFTS)[:, :inputs]
     return codes.assemble(values, scales.T, None, fmt)
 
 
@@ -186,4 +186,4 @@ def _blocks(module: str, weight: QuantizedArray) -> tuple[int, np.ndarray]:
 
 @jax.jit
 def _pack(weight: QuantizedArray) -> Array:
-    return codes.to_outputs_first(codes.join(codes.codes_of(weight), 0, _SHIFTS))
+    return codes.to_outputs_first(weight, _SHIFTS)

@@ -78,28 +78,30 @@ def in_sequence(bits: int) -> range:
     return range(0, 32, bits)
 
 
-def from_outputs_first(words: Array) -> Array:
-    """[outputs, n] -> [n, outputs], a panel at a time, which stays in cache."""
-    panels = packing.pad_axis(words, 0, PANEL).reshape(-1, PANEL, words.shape[1])
-    return packing.from_panels(swapped(panels))[:, : len(words)]
+def from_inputs_first(words: Array, shifts: range | list[int]) -> Array:
+    """Words [n, outputs] -> codes [P, inputs, 64]."""
+    return split(packing.to_panels(words), 1, shifts)
 
 
-def to_outputs_first(words: Array) -> Array:
-    return swapped(packing.to_panels(words)).reshape(-1, len(words))[: words.shape[1]]
+def from_outputs_first(words: Array, shifts: range | list[int]) -> Array:
+    """Words [outputs, n] -> codes [P, inputs, 64]. Each panel turns while it is in the cache."""
+    return split(packing.pad_axis(words, 0, PANEL).reshape(-1, PANEL, words.shape[1]).mT, 1, shifts)
 
 
-def swapped(words: Array) -> Array:
-    """Swaps the last two axes: on its own, several times as fast as fused with its neighbours."""
-    return lax.optimization_barrier(lax.optimization_barrier(words).mT)
+def to_outputs_first(weight: QuantizedArray, shifts: range | list[int]) -> Array:
+    """Returns words [outputs, n], for a weight without an order."""
+    words = join(weight.unpack()[0], 1, shifts).mT
+    return lax.collapse(words, 0, 2)[: weight.outputs]
 
 
 def assemble(
     codes: Array, scales: Array, zeros: Array | None, fmt: Format, order: Array | None = None
 ) -> QuantizedArray:
-    """Packs codes [inputs, outputs], and scales and zero points [groups, outputs]."""
-    matrices = codes if order is None else codes[order], scales, zeros
-    static = {"weight_shape": codes.shape, "in_axes": (0,), "dtype": np.dtype(np.float32)}
-    codes, scales, zeros = jax.tree.map(packing.to_panels, matrices)
+    """Packs codes [P, inputs, 64], and scales and zero points [groups, outputs]."""
+    shape = codes.shape[1], scales.shape[1]
+    static = {"weight_shape": shape, "in_axes": (0,), "dtype": np.dtype(np.float32)}
+    codes = codes if order is None else codes[:, order]
+    scales, zeros = jax.tree.map(packing.to_panels, (scales, zeros))
     layout = packing.default_layout()
     return pack(codes, scales, zeros, None, **static, format=fmt, layout=layout, order=order)
 

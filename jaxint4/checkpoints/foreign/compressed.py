@@ -95,7 +95,7 @@ def _unpack(
 ) -> QuantizedArray:
     shifts = codes.in_sequence(fmt.bits)
     zeros = None if zeros is None else codes.split(zeros, 0, shifts)[: len(scales)].T
-    values = codes.split(codes.from_outputs_first(words), 0, shifts)[:inputs]
+    values = codes.from_outputs_first(words, shifts)[:, :inputs]
     return codes.assemble(values, scales.T, zeros, fmt, order)
 
 
@@ -153,5 +153,4 @@ def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
 @jax.jit
 def _pack(weight: QuantizedArray, zeros: Array) -> tuple[Array, Array]:
     shifts = codes.in_sequence(weight.format.bits)
-    words = codes.to_outputs_first(codes.join(codes.codes_of(weight), 0, shifts))
-    return words, codes.join(zeros.T, 0, shifts)
+    return codes.to_outputs_first(weight, shifts), codes.join(zeros.T, 0, shifts)

@@ -115,7 +115,8 @@ def _unpack(
 ) -> QuantizedArray:
     shifts = codes.in_sequence(fmt.bits)
     points = None if fmt.symmetric else codes.split(zeros, 1, shifts)[:, : scales.shape[1]]
-    return codes.assemble(codes.split(words, 0, shifts)[:inputs], scales, points, fmt, order)
+    values = codes.from_inputs_first(words, shifts)[:, :inputs]
+    return codes.assemble(values, scales, points, fmt, order)
 
 
 def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:

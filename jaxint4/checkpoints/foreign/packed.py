@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxint4.checkpoints import dense
 from jaxint4.checkpoints.checks import check_finite
+from jaxint4.checkpoints.containers import Shapes
 from jaxint4.checkpoints.foreign import awq, bitsandbytes, compressed, gptq, integers
 from jaxint4.checkpoints.foreign.codes import Describe, Export, Layer, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
@@ -22,8 +23,6 @@ from jaxint4.core.format import Format
 from jaxint4.core.lora import base_of
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.decoder import TABLES, Model
-
-Shapes = dict[str, tuple[int, ...]]
 
 LAYOUTS: dict[str, ModuleType] = {
     "gptq": gptq,

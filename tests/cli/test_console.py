@@ -1,0 +1,23 @@
+import json
+
+import jax
+import pytest
+
+from jaxint4.cli import console, options
+
+
+def test_json_stays_json_when_a_figure_is_not_finite(capsys):
+    console.show_json({"kl": [float("nan"), float("inf"), 0.5]})
+    assert json.loads(capsys.readouterr().out) == {"kl": [None, None, 0.5]}
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 GB\nmore")]
+)
+def test_running_out_of_memory_is_one_line(run, float_folder, tmp_path, monkeypatch, error):
+    def load(*_, **__):
+        raise error
+
+    monkeypatch.setattr(options, "load", load)
+    status, _, err = run("convert", float_folder, tmp_path, "--layout=dense")
+    assert status == 1 and err.splitlines()[-1].startswith("Error: There is not enough memory.")
