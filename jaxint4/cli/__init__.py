@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import typer
@@ -36,8 +36,16 @@ def main() -> None:
     try:
         app()
     except (ValueError, TypeError, OSError) as error:
-        note("Error: " + " ".join(str(error).split()))
-        sys.exit(1)
+        _fail(str(error))
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+            raise
+        _fail(f"There is not enough memory. {str(error)[:300]}")
+
+
+def _fail(reason: str) -> NoReturn:
+    note("Error: " + " ".join(reason.split()))
+    sys.exit(1)
 
 
 def _keep_compiled_code() -> None:
@@ -46,6 +54,8 @@ def _keep_compiled_code() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxint4"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # A full disk, or an entry that a kill cut short, only costs the time to compile.
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

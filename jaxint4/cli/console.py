@@ -15,7 +15,8 @@ def show(text: str, end: str = "\n") -> None:
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(value), flush=True)
+    """JSON has no NaN or infinity, so those become null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)), flush=True)
 
 
 def note(text: str, end: str = "\n") -> None:

@@ -12,12 +12,12 @@ from jaxint4.checkpoints import native
 from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
 from jaxint4.checkpoints.foreign import packed
-from jaxint4.checkpoints.loading import base_of_adapter, load_tokenizer
+from jaxint4.checkpoints.loading import base_of_adapter
 from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import Source, locate
 from jaxint4.cli import options
 from jaxint4.cli.console import progress_bar, show, show_json
-from jaxint4.cli.evaluate import encode_file
+from jaxint4.reports.corpus import open_text
 from jaxint4.reports.evaluation import evaluate
 
 _TOKENS = 16384  # of the text that the model card's figures are measured on
@@ -45,14 +45,14 @@ def convert(
     for given in filter(None, (source, base, locate(reference) if reference else None)):
         check_apart(out, given.folder)
     check_destination(out, force)
-    tokens = text and encode_file(text, load_tokenizer(name))[:_TOKENS]
+    passages = text and open_text(text)
 
     model = options.load_model(name, dtype, adapter=adapter)
     card = cards.read(source.folder) or Card(str(base or source), _method(source, base))
     if text:
         original = options.load_model(reference) if reference else None
         with progress_bar(f"Scoring {text}") as progress:
-            scores = evaluate(model, tokens, original, progress=progress)
+            scores = evaluate(model, passages, original, max_tokens=_TOKENS, progress=progress)
         where = f"on {scores.tokens} tokens of {text.name}"
         found = {f"{key} {where}": x for key, x in vars(scores).items() if key != "tokens"}
         measured = {key: value for key, value in found.items() if isinstance(value, float)}
