@@ -1,5 +1,6 @@
 """AWQ (Lin et al., 2023): enlarge the weights of large inputs, clip, and round to nearest."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -10,12 +11,12 @@ from jax import Array, lax
 
 from jaxint4.calibration import feedback, folding, passes, storage
 from jaxint4.calibration.passes import SITES
-from jaxint4.calibration.solver import Solution, check_finite, damped
+from jaxint4.calibration.solver import Solution, Statistics, check_finite, damped, in_stored_basis
 from jaxint4.calibration.sweep import Streams
 from jaxint4.core import grids
 from jaxint4.core.array import QuantizedArray
 from jaxint4.core.format import Format
-from jaxint4.core.nearest import quantize_array
+from jaxint4.core.nearest import fake_quantize_array, quantize_array
 from jaxint4.core.packing import pad_axis
 from jaxint4.models.block import Block
 
@@ -39,6 +40,21 @@ def solve_block(
         solutions = solved | solutions
     block = passes.with_kernels(block, {name: one.weight for name, one in solutions.items()})
     return block, Streams(stream, stream), {paths[name]: one for name, one in solutions.items()}
+
+
+def solve_alone(weight: Array, hessian: Array, fmt: Format, name: str) -> Solution:
+    """For a layer with no neighbour to fold its scaling into, which keeps it as its smoothing."""
+    check_finite((weight, hessian), name)
+    hessian = damped(hessian, _DAMPING)
+    squares = jnp.diagonal(hessian)
+    trials = np.array([_trial(weight, hessian, squares, s, fmt) for s in _STRENGTHS])
+    strength = _STRENGTHS[trials.argmin()]
+    factors = folding.bounded(squares**strength)
+    scaled = weight * factors[:, None]
+    nearest = quantize_array(scaled, fmt, name=name)
+    clipped, loss = _clip(scaled, hessian, factors, nearest, _unit(weight))
+    clipped = dataclasses.replace(clipped, smoothing=1 / factors if strength else None)
+    return Solution(clipped, float(loss / trials[0]) if trials[0] else 1.0)
 
 
 def _solve_site(
@@ -98,7 +114,7 @@ def _loss(error: Array, hessian: Array) -> Array:
 def _trial(kernel: Array, hessian: Array, squares: Array, strength: float, fmt: Format) -> Array:
     factors = folding.bounded(squares**strength)[:, None]
     scaled = kernel * factors
-    error = (quantize_array(scaled, fmt).dequantize() - scaled) / factors
+    error = (fake_quantize_array(scaled, fmt) - scaled) / factors
     return _loss(error / _unit(kernel), hessian)
 
 
@@ -107,7 +123,8 @@ def _clip(
     kernel: Array, hessian: Array, factors: Array, nearest: QuantizedArray, unit: Array
 ) -> tuple[QuantizedArray, Array]:
     """Gives each group the grid that loses least on its own. Also returns the loss."""
-    kernel, hessian = kernel.astype(jnp.float32), hessian / jnp.outer(factors, factors)
+    seen = Statistics(hessian / jnp.outer(factors, factors))
+    kernel, (hessian, *_) = in_stored_basis(kernel.astype(jnp.float32), seen, nearest)
     fmt, (inputs, outputs) = nearest.format, kernel.shape
     length, store = fmt.group_length(inputs), storage.rounder(nearest)
     padded = pad_axis(pad_axis(hessian, 0, length), 1, length)
@@ -129,6 +146,6 @@ def _clip(
     found = jax.tree.map(lambda a: a.reshape(-1, outputs), found)
     clipped = storage.with_rounded(nearest, found._replace(codes=found.codes[:inputs]))
     ours = _loss((found.values[:inputs] - kernel) / unit, hessian)
-    plain = _loss((nearest.dequantize(jnp.float32) - kernel) / unit, hessian)
+    plain = _loss((nearest.stored.dequantize(jnp.float32) - kernel) / unit, hessian)
     better = jax.tree.map(functools.partial(jnp.where, ours < plain), clipped, nearest)
     return better, jnp.where(ours < plain, ours, plain)

@@ -33,6 +33,14 @@ def pooled(values: Array, site: int, config: BlockConfig) -> Array:
     return jnp.broadcast_to(heads.mean(1, keepdims=True), heads.shape).ravel()
 
 
+def of_maker(factors: Array, site: int, config: BlockConfig) -> Array:
+    """Keeps one `pooled` factor for each output of the layer that makes the site's inputs."""
+    heads = config.attention
+    return (
+        factors.reshape(heads.kv_heads, -1, heads.head_dim)[:, 0].ravel() if site == 1 else factors
+    )
+
+
 def bounded(factors: Array) -> Array:
     """Centres positive factors on 1, and limits them."""
     logs = jnp.log(factors)
@@ -45,9 +53,8 @@ def fold(block: Block, site: int, factors: Array) -> tuple[Block, Array]:
     changed: dict[str, Any] = {}
     if site in _MAKERS:
         maker: Linear = getattr(block, _MAKERS[site])
-        heads = block.config.attention
-        own = factors.reshape(heads.kv_heads, -1, heads.head_dim)[:, 0] if site == 1 else factors
-        changed[_MAKERS[site]] = jax.tree.map(lambda a: _times(a, 1 / own.ravel()), maker)
+        own = of_maker(factors, site, block.config)
+        changed[_MAKERS[site]] = jax.tree.map(lambda a: _times(a, 1 / own), maker)
     else:
         later = "pre_feedforward" if block.config.output_norms else "post_attention"
         name, offset = f"{later if site else 'input'}_layernorm", block.config.norm.offset

@@ -5,14 +5,24 @@ import hashlib
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxint4.calibration import awq, corpus, mixed, passes, sensitivity, streaming, sweep, tuning
+from jaxint4.calibration import (
+    awq,
+    corpus,
+    mixed,
+    passes,
+    sensitivity,
+    smoothing,
+    streaming,
+    sweep,
+    traced,
+)
 from jaxint4.calibration.corpus import Corpus
 from jaxint4.calibration.journal import Journal
 from jaxint4.calibration.memory import release_freed
@@ -31,7 +41,7 @@ from jaxint4.models.decoder import Model, build_model, weight_shapes
 from jaxint4.models.sampling import check_count
 
 _MOST_WEIGHTS_IN_8_BITS = 2_000_000_000
-_STAGES_VERSION = 1  # raised when a change makes saved stages unfit to resume from
+_STAGES_VERSION = 2  # raised when a change makes saved stages unfit to resume from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +61,27 @@ class Calibration:
 
 
 def calibrate(
-    model: Model | Location,
+    model: Any,
     fmt: Format = INT4,
     data: Any = None,
     method: str = "best",
+    *,
+    fn: Callable[..., Any] | None = None,
     **options: Any,
-) -> Model:
+) -> Any:
     """Quantizes a float model's linear layers so that its predictions change least.
 
     Args:
         model: A loaded model; or a folder or hub id, which is then read one block at a time.
+        fmt: Its `activations` and `rotation` give W4A8 and W4A4.
         data: int[windows, time] from the text that matters most. The model's own is added to it.
         method: "best", "gptq" or "awq".
-        **options: `skip`, `bits`, `effort`, `seed`, `checkpoint_dir` and `progress`, as in `run`.
+        fn: For any other model: run as `fn(model, *batch)` on each batch in `data`.
+        **options: `skip`, `bits`, `smooth`, `effort`, `seed`, `checkpoint_dir` and `progress`, as
+            in `run`.
     """
+    if fn is not None:
+        return traced.calibrate_tree(model, fmt, data, method, fn=fn, **options)
     result = run(model, fmt, data, method, **options)
     for path, note in result.notes.items():
         warnings.warn(f"{path}: {note}.", stacklevel=2)
@@ -79,6 +96,7 @@ def run(
     *,
     skip: Patterns = (),
     bits: float | None = None,
+    smooth: bool | None = None,
     effort: float = 1.0,
     seed: int = 0,
     checkpoint_dir: Location | None = None,
@@ -90,6 +108,7 @@ def run(
         skip: Globs for layers to leave as they are.
         bits: The mean bits per weight of the other layers. What `fmt` leaves of that goes to
             those that rounding damages most, as smaller groups, 8 bits or floats.
+        smooth: Move range from large inputs into their weights. By default, for int4 activations.
         effort: Multiplies the amount of text.
         checkpoint_dir: Keeps finished stages. A run with the same model, data and settings
             resumes from them, and any other replaces them.
@@ -100,8 +119,11 @@ def run(
     check_count(seed, "seed", least=0)
     model = streaming.open_model(model) if isinstance(model, str | os.PathLike) else model
     if not isinstance(model, Model):
-        raise TypeError("calibrate takes a language model. For any other tree, use quantize.")
+        raise TypeError("calibrate takes a language model. For any other tree, pass fn= and data=.")
     recipe = recipe_for(method, model.config, effort, bits is not None)
+    if smooth is False and not recipe.feedback:
+        raise ValueError("awq is smoothing, so it cannot be turned off. Use another method.")
+    recipe = dataclasses.replace(recipe, smooth=smoothing.is_wanted(fmt, smooth))
     formats = layer_formats(model, fmt, skip)
     given = corpus.check_data(model, data)
     if bits is not None:
@@ -128,12 +150,6 @@ def layer_formats(model: Model, fmt: Format, skip: Patterns) -> dict[str, Format
     """Returns `fmt` for the path of each linear layer that is not skipped."""
     chosen = choose_formats(weight_shapes(model.config), fmt, skip, None)
     return {path: fmt for path in weight_shapes(model.config) if chosen.get(path)}
-
-
-def compare(original: Model, models: Mapping[str, Model], tokens: np.ndarray) -> dict[str, float]:
-    """Returns each model's mean KL from the original, running one block at a time."""
-    targets = passes.final_states(original, tokens, original.dtype)
-    return {n: tuning.divergence(one, original, tokens, targets) for n, one in models.items()}
 
 
 class _Meter:
@@ -236,6 +252,8 @@ def _solve(
         block: Block = model.layers[index]
         if recipe.feedback:
             own = {path: known.pop(path) for path in passes.paths_in(index, known).values()}
+            if recipe.smooth:
+                block, own = _smoothed(block, index, streams, formats, own)
             solved = sweep.solve_block(block, index, streams, formats, recipe.damping, own)
         else:
             solved = awq.solve_block(block, index, streams, formats)
@@ -251,6 +269,20 @@ def _solve(
     blocks = build_model(model.config, lambda path, _: weights.get(path), model.dtype).layers
     records = {path: record for one in finished for path, record in one["records"].items()}
     return streaming.with_blocks(model, blocks), records
+
+
+def _smoothed(
+    block: Block,
+    index: int,
+    streams: sweep.Streams,
+    formats: Mapping[str, Format],
+    known: dict[str, Sensitivity],
+) -> tuple[Block, dict[str, Sensitivity]]:
+    block, factors = smoothing.smooth_block(block, streams.teacher, passes.paths_in(index, formats))
+    values = passes.kernel_path(index, "v_proj")
+    if values not in known or known[values].outputs is None:
+        return block, known
+    return block, known | {values: known[values].with_outputs_divided(factors)}
 
 
 def _resume(journal: Journal) -> tuple[list[Any], sweep.Streams] | None:

@@ -18,12 +18,14 @@ class Recipe:
         measuring: Those, among them, that each layer's sensitivity is measured on.
         feedback: Round with error feedback; otherwise scale channels and clip.
         between_outputs: Feed errors forward between a layer's outputs too.
+        smooth: Fold smoothing into each block before solving it.
     """
 
     solving: int
     measuring: int
     feedback: bool = True
     between_outputs: bool = False
+    smooth: bool = False
     damping: Damping = DAMPING
 
 

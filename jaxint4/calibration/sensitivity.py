@@ -33,6 +33,12 @@ class Sensitivity(NamedTuple):
     inputs: Array
     first_token: Array
 
+    def with_outputs_divided(self, factors: Array) -> "Sensitivity":
+        """For a layer whose outputs are divided by these, so that their gradients grow by them."""
+        blocks, size, _ = self.outputs.shape
+        each = jnp.broadcast_to(factors, blocks * size).reshape(blocks, size)
+        return self._replace(outputs=self.outputs * each[:, :, None] * each[:, None])
+
 
 def measure(
     model: Model, tokens: np.ndarray, progress: Progress | None = None
@@ -47,7 +53,7 @@ def measure(
     reduce = _reducer(_MOST_BYTES // (4 * widths))
     head, totals = passes.head_of(model), dict[int, Any]()
     for done, window in enumerate(tokens):
-        pull = functools.partial(_random_gradient, head, jax.random.key(done))
+        pull = functools.partial(random_gradient, head, jax.random.key(done))
         for index, sums in passes.backpropagate(model, window[None], pull, reduce):
             totals[index] = _add(totals[index], sums) if done else sums
         jax.block_until_ready(totals)
@@ -61,7 +67,7 @@ def measure(
 
 
 @jax.jit
-def _random_gradient(head: Model, key: Array, stream: Array) -> Array:
+def random_gradient(head: Model, key: Array, stream: Array) -> Array:
     """A gradient whose covariance in the logits is the KL's Hessian, diag(p) - p p^T.
 
     A random sign for every word gives it with far less noise than one sampled word does.

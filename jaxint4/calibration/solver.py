@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxint4.calibration import feedback, storage
+from jaxint4.calibration import feedback, smoothing, storage
 from jaxint4.calibration.feedback import Rounded, exact_dot
 from jaxint4.core import grids
 from jaxint4.core.array import QuantizedArray
@@ -74,10 +74,14 @@ def solve(
     grid: Grid,
     damping: Damping = DAMPING,
     name: str = "The layer",
+    smooth: bool | None = None,
 ) -> Solution:
     """Rounds a float weight [in, out] with error feedback, most important input first.
 
     Groups stay in place, so the result needs no permutation when it runs.
+
+    Args:
+        smooth: Give a new grid smoothing factors to carry. By default, if its format needs them.
 
     Example:
         >>> x = jax.random.normal(jax.random.key(0), (256, 8)) @ jnp.ones((8, 32))
@@ -93,9 +97,12 @@ def solve(
             f"{name} has shape {weight.shape}, but its grid has shape {nearest.shape} and its "
             f"Hessian {seen.hessian.shape}."
         )
+    if isinstance(grid, Format) and smoothing.is_wanted(grid, smooth):
+        factors = smoothing.for_layer(weight, seen.hessian)
+        nearest = dataclasses.replace(nearest, smoothing=factors)
     if nearest.format.rotation or nearest.order is not None or nearest.smoothing is not None:
         stored = nearest.stored if is_fixed else nearest.format.plain
-        found = solve(*_in_stored_basis(weight, seen, nearest), stored, damping, name)
+        found = solve(*in_stored_basis(weight, seen, nearest), stored, damping, name, smooth=False)
         basis = {field: getattr(nearest, field) for field in _BASIS}
         return found._replace(weight=dataclasses.replace(found.weight, **basis))
     nearest = nearest_on(weight, nearest) if is_fixed else nearest
@@ -115,7 +122,7 @@ def solve(
 
 
 @jax.jit
-def _in_stored_basis(
+def in_stored_basis(
     weight: Array, seen: Statistics, like: QuantizedArray
 ) -> tuple[Array, Statistics]:
     hessian = like.stored_inputs(like.stored_inputs(seen.hessian, 0), 1)

@@ -46,7 +46,7 @@ def open_model(location: Location) -> Model:
     if adapter.is_rounded(source):
         raise ValueError(f"{source} is quantized already, and {ROUNDED_TWICE}")
     files = source.files()
-    if (source.folder / native.MANIFEST).exists() or files.text("config.json") is None:
+    if source.has(native.MANIFEST) or files.text("config.json") is None:
         return load(location)  # Orbax reads a checkpoint whole
 
     config = parse_config(files.json("config.json"))

@@ -78,13 +78,13 @@ def _solve_in_place(
 ) -> Solution:
     """On a mesh, each process solves the whole layer on one device, and all keep their pieces."""
     if (mesh := placed_mesh(weight)) is None:
-        return solve(weight, seen, grid, damping, path)
+        return solve(weight, seen, grid, damping, path, smooth=False)
 
     def own_copy(leaf: Any) -> Any:
         return jnp.asarray(to_host(leaf)) if isinstance(leaf, Array) else leaf
 
     weight, seen, grid = jax.tree.map(own_copy, (weight, seen, grid))
-    solution = solve(weight, seen, grid, damping, path)
+    solution = solve(weight, seen, grid, damping, path, smooth=False)
     return solution._replace(weight=place_weight(path, solution.weight, mesh))
 
 

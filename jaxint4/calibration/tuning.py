@@ -60,15 +60,6 @@ def tune(
     return dataclasses.replace(student, layers=tuple(blocks))
 
 
-def divergence(
-    student: Model, teacher: Model, tokens: np.ndarray, targets: Sequence[Array]
-) -> float:
-    """Returns the mean KL from the teacher, given its `passes.final_states`."""
-    heads = passes.head_of(student), passes.head_of(teacher)
-    streams = passes.final_states(student, tokens, targets[0].dtype)
-    return float(np.mean([_kl(*heads, *pair) for pair in zip(targets, streams, strict=True)]))
-
-
 _ADAM = optax.scale_by_adam(b2=0.99, eps=1e-12)
 
 
@@ -126,17 +117,6 @@ def _gain_gradients(block: Block, found: Gradients) -> dict[str, Array]:
         sums = to_groups(dense * kernel.decode(), kernel.format).sum(2)
         gradients[name] = pad_axis(sums, 1, kernel.scales.shape[1])
     return gradients
-
-
-@jax.jit
-def _kl(student: Model, teacher: Model, target: Array, stream: Array) -> Array:
-    def some_rows(x: Array, wanted: Array) -> Array:
-        ours = jax.nn.log_softmax(passes.logits(student, x))
-        theirs = jax.nn.log_softmax(passes.logits(teacher, wanted))
-        return (jnp.exp(theirs) * (theirs - ours)).sum(-1)
-
-    x, wanted = passes.rows(stream), passes.rows(target)
-    return passes.over_rows(some_rows, student.config.vocab, x, wanted).mean()
 
 
 @jax.jit

@@ -16,17 +16,16 @@ from jaxint4.checkpoints.foreign.formats import format_for
 from jaxint4.checkpoints.loading import choose_formats, load_tokenizer
 from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import locate
-from jaxint4.cli import options
+from jaxint4.cli import formats, options
 from jaxint4.cli.console import note, progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
-from jaxint4.core.format import DoubleQuant, Format, Grid
+from jaxint4.core.format import Format
 from jaxint4.core.nearest import quantize_array
 from jaxint4.models.decoder import TABLES, Model, weight_shapes
 from jaxint4.models.families import parse_config
 from jaxint4.reports.summary import summary
 from jaxint4.reports.text import table
 
-_HEAD = Format("int8", 64, symmetric=True)
 _MOST_TOKENS = 1 << 20  # of --data, which is more than any effort uses
 
 
@@ -41,20 +40,21 @@ def quantize(
     ] = None,
     prompt_column: options.PromptColumn = None,
     completion_column: options.CompletionColumn = None,
-    grid: Annotated[Grid | None, Option(help="The levels; int4 if the layout allows.")] = None,
-    group_size: Annotated[
-        int | None, Option(help="Inputs that share a scale; -1 for all; 64 if the layout allows.")
+    grid: formats.Grid = None,
+    group_size: formats.GroupSize = None,
+    symmetric: formats.Symmetric = False,
+    double_quant: formats.DoubleQuant = None,
+    activations: formats.Activations = None,
+    rotate: formats.Rotate = False,
+    smooth: Annotated[
+        bool | None, Option(help="Move range from inputs to weights; on for int4 activations.")
     ] = None,
-    symmetric: Annotated[bool, Option("--symmetric", help="No zero points.")] = False,
-    double_quant: Annotated[DoubleQuant | None, Option(help="Store scales in 8 bits.")] = None,
     bits: Annotated[
         float | None,
         Option(help="Mean bits per linear weight; the extra goes where it helps most."),
     ] = None,
-    skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these float.")] = None,
-    int8_head: Annotated[
-        bool, Option("--int8-head", help="Store the embedding and output head in 8 bits.")
-    ] = False,
+    skip: formats.Skip = None,
+    int8_head: formats.Int8Head = False,
     effort: Annotated[float, Option(help="Multiplies the amount of calibration text.")] = 1.0,
     seed: options.Seed = 0,
     layout: Annotated[str, Option(help=f"One of {', '.join(LAYOUTS)}.")] = "native",
@@ -63,14 +63,13 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a float model, and save it with its tokenizer. An interrupted run resumes."""
-    size = {None: 64, -1: None}.get(group_size, group_size)
-    fmt = Format(grid or "int4", size, symmetric, double_quant)
+    fmt = formats.chosen_format(grid, group_size, symmetric, double_quant, activations, rotate)
     check_layout(layout)
     if layout == "peft":
         raise ValueError("The peft layout holds adapters, and a quantized model has none.")
-    if method == "nearest" and (data or bits is not None or effort != 1):
+    if method == "nearest" and (data or bits is not None or effort != 1 or smooth):
         raise ValueError(
-            "--method nearest reads no text, so it takes no --data, --bits or --effort."
+            "--method nearest reads no text, so it takes no --data, --bits, --effort or --smooth."
         )
     if mesh is not None and method != "nearest":
         raise ValueError("--mesh goes with --method nearest. The others take one block at a time.")
@@ -83,6 +82,9 @@ def quantize(
         )
     if int8_head and layout in packed.LAYOUTS:
         raise ValueError(f"The {layout} layout needs a float embedding and head: no --int8-head.")
+    if (activations and layout != "native") or (rotate and layout in packed.LAYOUTS):
+        option = "--activations" if activations else "--rotate"
+        raise ValueError(f"The {layout} layout cannot hold {option}. Write the native layout.")
     out, source = out.expanduser(), locate(name)
     check_apart(out, source.folder)
     check_destination(out, force)
@@ -96,13 +98,14 @@ def quantize(
         chosen = [field for field, value in given.items() if value]
         fmt = format_for(layout, parse_config(described), fmt, skip=skip or (), insist=chosen)
 
-    head, globs = _HEAD if int8_head else None, skip or []
+    head, globs = formats.INT8_HEAD if int8_head else None, skip or []
     kl: dict[str, dict[str, float]] = {}
     if method == "nearest":
         devices = open_mesh(mesh)
         model = options.load_model(name, format=fmt, mesh=devices, skip=globs, head_format=head)
     else:
-        settings = {"bits": bits, "effort": effort, "seed": seed, "checkpoint_dir": _stages(out)}
+        settings: dict[str, Any] = {"bits": bits, "smooth": smooth, "effort": effort, "seed": seed}
+        settings["checkpoint_dir"] = _stages(out)
         tokens = None if data is None else _read(data, name, prompt_column, completion_column)
         model, kl = _calibrate(name, fmt, head, globs, tokens, method, layout, settings)
     quality = {f"KL on {source}, held out": figures[method] for source, figures in kl.items()}
@@ -127,16 +130,16 @@ def _calibrate(
     settings: dict[str, Any],
 ) -> tuple[Model, dict[str, dict[str, float]]]:
     """Returns the model, and for each source of held-out text its KL and plain rounding's."""
-    from jaxint4.calibration import pipeline, streaming  # Optax is slow to import
+    from jaxint4.calibration import comparison, pipeline, streaming  # which other commands skip
 
     original = streaming.open_model(name)
     if not isinstance(original, Model):
         raise ValueError(f"{name} holds a plain tree, not a language model.")
-    formats = choose_formats(weight_shapes(original.config), fmt, skip, head)
+    chosen = choose_formats(weight_shapes(original.config), fmt, skip, head)
     tables: dict[str, Any] = {
         path: quantize_array(weight, head, axes=1, name=path)
         for path in TABLES
-        if head and formats.get(path) and (weight := getattr(original, path)) is not None
+        if head and chosen.get(path) and (weight := getattr(original, path)) is not None
     }
     nearest = streaming.rounded(original, pipeline.layer_formats(original, fmt, skip))
     nearest = dataclasses.replace(nearest, **tables)
@@ -153,7 +156,7 @@ def _calibrate(
     held_out = {"the model's own text": result.text.own, "your text": result.text.given}
     with progress_bar("Comparing with plain rounding"):
         return model, {
-            source: pipeline.compare(original, {method: model, "nearest": nearest}, windows)
+            source: comparison.compare(original, {method: model, "nearest": nearest}, windows)
             for source, windows in held_out.items()
             if len(windows)
         }

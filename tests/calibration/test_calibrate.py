@@ -47,7 +47,7 @@ def test_awq_harms_no_layer_and_leaves_skipped_ones_alone(float_model):
     assert kl(found.model, float_model) < kl(nearest, float_model)
 
 
-def test_awq_takes_inputs_of_any_size(float_model):
+def test_awq_takes_inputs_of_any_size(float_model):  # R10
     sizes = jnp.ones(64, jnp.float16).at[:3].set(jnp.array([0, 1e-6, 1e4], jnp.float16))
     block = dataclasses.replace(float_model.layers[0], input_layernorm=sizes)
     formats = pipeline.layer_formats(float_model, j4.INT4, ())
@@ -134,7 +134,7 @@ def test_tuning_repairs_scales_and_keeps_codes(float_model, int4_model):
     [
         ({"method": "magic"}, ValueError, "method must be one of best"),
         ({"fmt": "int4"}, TypeError, "must be a jaxint4.Format"),
-        ({"skip": "q_porj"}, ValueError, "matches nothing.*q_proj"),
+        ({"skip": "q_porj"}, ValueError, "matches nothing.*q_proj"),  # R12
         ({"data": "some text"}, TypeError, "token ids"),
         ({"data": [[1, 999]]}, ValueError, "outside the model's vocabulary"),
         ({"data": np.zeros((0, 8), int)}, ValueError, "not empty"),
@@ -148,7 +148,7 @@ def test_mistakes_are_refused(float_model, options, kind, message):
         j4.calibrate(float_model, **options)
 
 
-def test_unusable_weights_are_named(float_model, int4_model):
+def test_unusable_weights_are_named(float_model, int4_model):  # R11
     with pytest.raises(ValueError, match="q_proj/kernel is quantized"):
         j4.calibrate(int4_model)
     path = "layers/1/gate_proj/kernel"
