@@ -59,7 +59,7 @@ def random_case(rng):
     """Returns x, the weights, the product and the float64 matrix that x is multiplied by."""
     inputs = int(rng.choice([rng.integers(1, 40), rng.integers(40, 700), 64 * rng.integers(1, 9)]))
     widths = [int(rng.choice([rng.integers(1, 300), 128])) for _ in range(rng.integers(1, 4))]
-    rows = int(rng.choice([1, 1, 2, rng.integers(3, 9), rng.integers(9, 200), 530]))
+    rows = int(rng.choice([1, 1, 2, *rng.integers((3, 9, 34), (9, 34, 200)), 530]))
     activations = rng.choice([None, None, None, None, "int8", "int4"])
     is_dense, transposed = (not activations and bool(rng.random() < 0.3) for _ in range(2))
     if is_dense:

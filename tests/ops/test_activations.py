@@ -80,7 +80,9 @@ def test_adapters_see_unrounded_activations(weight):
     assert_close(j4.matmul(x, adapted, activations="int4"), np.float64(expected))
 
 
-def test_explain_says_when_the_products_are_floats(weight):
+def test_explain_says_which_products_run(weight):  # R33
+    choice = j4.explain(normal(3, 200), weight, activations="int8")
+    assert choice.fallback or "8-bit integer products; x is rounded to int8" in choice.reason
     reason = j4.explain(normal(3, 70), weight, activations="int8", transpose=True).reason
     assert "rounded to int8 but multiplied as float32" in reason
 

@@ -115,7 +115,7 @@ def test_sums_are_float32_for_float16_activations():  # R07
     np.testing.assert_allclose(np.asarray(result, float), 2560, 0.01)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 4, 16])
+@pytest.mark.parametrize("rows", [1, 4, 24])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_wide_dense_head(instruction_set, rows, transposed):
     rng = np.random.default_rng(rows)

@@ -34,7 +34,7 @@ _LOOPS = {
     "streamed": (streamed.compute, "decodes in registers"),
     "across": (across.compute, "decodes in registers"),
     "blocked": (blocked.compute, "decodes a block at a time in cache"),
-    "rounded": (rounded.compute, "decodes a group at a time in cache"),
+    "rounded": (rounded.compute, "decodes to bytes"),
     "dots": (dense.dots, "reads the dense weight once"),
     "sums": (dense.sums, "reads the dense weight once"),
 }

@@ -10,7 +10,7 @@ from jaxint4.core.packing import PANEL
 from jaxint4.ops.activations import LARGEST_CODE, RUN
 from jaxint4.ops.cpu import blocked, dense, floats, rounded, threads
 from jaxint4.ops.cpu.job import Part, Sizes
-from jaxint4.ops.cpu.kernel import OCTET, Arithmetic, Kernel, Packing
+from jaxint4.ops.cpu.kernel import OCTET, Arithmetic, Kernel, Method, Packing
 from jaxint4.ops.cpu.processor import Processor
 from jaxint4.ops.product import Product, Weight
 
@@ -19,53 +19,84 @@ _BUFFER_STEPS = 128  # 32 KiB of decoded weights
 # Weights that repay the hand-over, counted once for every four rows: fewer wait for memory anyway.
 _WORK_PER_THREAD = 1 << 18
 _COPIES_PER_THREAD = 1 << 15
+# Each is a multiple of every tile's rows.
 _MAX_BLOCK_ROWS = {"blocked": blocked.MAX_BLOCK_ROWS, "rounded": rounded.MAX_BLOCK_ROWS}
 
 
 def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor) -> Kernel:
-    rows, depth = x.shape
-    is_wide = processor.lanes == 16
+    """`blocked` serves every weight-only product; the other loops are faster at few rows."""
     stored = _packing(weight) if isinstance(weight, QuantizedArray) else weight.dtype.name
     out_type = product.out_dtype.name if product.out_dtype.name in floats.STORAGE else "float32"
     can_pair = x.dtype.name == "bfloat16" and processor.has_bfloat16_dot
-
-    def kernel(method: str, arithmetic: Arithmetic, tile: int, vectors: int, span: int) -> Kernel:
-        types = stored, product.transposed, x.dtype.name, out_type
-        return Kernel(processor, method, arithmetic, *types, tile, vectors, span)  # type: ignore[arg-type]
-
+    can_pair &= stored == "bfloat16" or isinstance(stored, Packing)
+    rows, vectors = (4, 4) if processor.lanes == 16 else (6, 2)
+    general = Kernel(
+        processor=processor,
+        method="blocked",
+        arithmetic="pairs" if can_pair else "floats",
+        weight=stored,
+        transposed=product.transposed,
+        x_type=x.dtype.name,
+        out_type=out_type,
+        rows=rows,
+        vectors=vectors,
+        span=_BUFFER_STEPS * (2 if can_pair else 1),
+    )
+    if product.activations:
+        return _rounded(general, x.shape[0], LARGEST_CODE[product.activations])
     if isinstance(stored, str):
-        can_pair &= stored == "bfloat16"
-        if product.transposed and rows <= (32 if is_wide and not can_pair else 16):
-            tile = _even_share(rows, 4 if is_wide else 2)
-            return kernel("dots", "floats", tile, 1 if tile <= 2 else 4, 128)
-        if not product.transposed and rows <= (24 if is_wide else 4):
-            return kernel("sums", "floats", rows, 4, 128)
-    elif product.activations:
-        tile = _even_share(_even_share(rows, rounded.MAX_BLOCK_ROWS), 4)
-        vectors = 4 if is_wide or tile <= 2 else 2
-        integer = kernel("rounded", "bytes", tile, vectors, min(stored.group or RUN, RUN))
-        return dataclasses.replace(integer, largest_code=LARGEST_CODE[product.activations])
-    elif product.transposed:
-        if rows <= (6 if is_wide else 4):
-            return kernel("across", "floats", _even_share(rows, 3 if is_wide else 1), 1, 128)
-    elif rows <= (96 if is_wide else 8):
-        span = _round_up(_even_share(stored.group or 64, _LONGEST_SPAN), OCTET)
-        span = min(span, stored.group or span)
-        can_pair_codes = can_pair and stored.bits == 4
-        has_digits = not stored.levels and (stored.bits == 4 or processor.has_byte_dot)
-        if has_digits and not can_pair_codes and rows == 1:
-            streamed = kernel("streamed", "digits", rows, 4 if is_wide else 2, span)
-        else:
-            tile = _even_share(rows, 8 if is_wide else 4)
-            vectors = 4 if tile <= (4 if is_wide else 1) else 2
-            arithmetic: Arithmetic = "pairs" if can_pair_codes else "floats"
-            streamed = kernel("streamed", arithmetic, tile, vectors, span)
-        if streamed.span_octets <= -(-depth // OCTET):
-            return streamed
-    vectors = 4 if is_wide else 2
-    if can_pair:
-        return kernel("blocked", "pairs", 4, vectors, 2 * _BUFFER_STEPS)
-    return kernel("blocked", "floats", 4 if is_wide else 6, vectors, _BUFFER_STEPS)
+        return _dense(general, x.shape[0])
+    return _across(general, x.shape[0]) if product.transposed else _streamed(general, *x.shape)
+
+
+def _rounded(general: Kernel, rows: int, largest_code: int) -> Kernel:
+    # The least padding, where decoding for each tile costs as much as half a row.
+    tile = min(range(1, 5), key=lambda tile: -(-rows // tile) * (tile + 0.5))
+    vectors = 4 if general.lanes == 16 or tile <= 2 else 2
+    span = min(general.packing.group or RUN, RUN)
+    kernel = _variant(general, "rounded", "bytes", tile, vectors, span)
+    return dataclasses.replace(kernel, largest_code=largest_code)
+
+
+def _dense(general: Kernel, rows: int) -> Kernel:
+    is_wide = general.lanes == 16
+    if general.transposed and rows <= (32 if is_wide and general.arithmetic == "floats" else 16):
+        tile = _even_share(rows, 4 if is_wide else 2)
+        return _variant(general, "dots", "floats", tile, 1 if tile <= 2 else 4)
+    if not general.transposed and rows <= (24 if is_wide else 4):
+        return _variant(general, "sums", "floats", rows, 4)
+    return general
+
+
+def _across(general: Kernel, rows: int) -> Kernel:
+    most, tile = (6, 3) if general.lanes == 16 else (4, 1)
+    if rows > most:
+        return general
+    return _variant(general, "across", "floats", _even_share(rows, tile), 1)
+
+
+def _streamed(general: Kernel, rows: int, depth: int) -> Kernel:
+    packing, is_wide = general.packing, general.lanes == 16
+    span = _round_up(_even_share(packing.group or 64, _LONGEST_SPAN), OCTET)
+    span = min(span, packing.group or span)
+    arithmetic = general.arithmetic if packing.bits == 4 else "floats"
+    has_digits = not packing.levels and (packing.bits == 4 or general.processor.has_byte_dot)
+    if has_digits and arithmetic == "floats" and rows == 1:
+        kernel = _variant(general, "streamed", "digits", 1, 4 if is_wide else 2, span)
+    else:
+        tile = _even_share(rows, 8 if is_wide else 4)
+        vectors = 4 if tile <= (4 if is_wide else 1) else 2
+        kernel = _variant(general, "streamed", arithmetic, tile, vectors, span)
+    fits = rows <= (96 if is_wide else 8) and kernel.span_octets <= -(-depth // OCTET)
+    return kernel if fits else general
+
+
+def _variant(
+    base: Kernel, method: Method, arithmetic: Arithmetic, rows: int, vectors: int, span: int = 128
+) -> Kernel:
+    return dataclasses.replace(
+        base, method=method, arithmetic=arithmetic, rows=rows, vectors=vectors, span=span
+    )
 
 
 def lay_out(
@@ -89,9 +120,7 @@ def lay_out(
     if kernel.method in _MAX_BLOCK_ROWS:
         # Smaller blocks decode more often, but keep all threads busy on a narrow weight.
         wanted = min(-(-4 * workers // strips), max(1, rows // 96)) if workers > 1 else 1
-        longest = min(
-            _MAX_BLOCK_ROWS[kernel.method] // kernel.rows * kernel.rows, -(-rows // wanted)
-        )
+        longest = min(_MAX_BLOCK_ROWS[kernel.method], -(-rows // wanted))
         block_rows = _round_up(_even_share(rows, longest), kernel.rows)
         tasks *= -(-rows // block_rows)
     blocks = -(-rows // block_rows)
