@@ -104,14 +104,16 @@ class Bench:
         turn(8, 1)  # loads, and repacks the weights
         return functools.partial(turn, job.length, min(job.new, 8))
 
-    def llama_cpp(self, job: Job, head: str = "bf16", cache: str = "f16") -> Turn:
+    def llama_cpp(
+        self, job: Job, head: str = "bf16", cache: str = "f16", flash: str = "on"
+    ) -> Turn:
         batches = ",".join(
             [str(job.batch)] * (2 if job.batch * job.length <= 512 else 1)
         )  # to warm up
         command = (
             *(self.options.llama_cpp / "build/bin/llama-batched-bench", "-m", self.gguf(head)),
             *("-npl", batches, "-npp", job.length, "-ntg", max(job.new, 1), "-t", CORES),
-            *("-c", job.batch * slots_for(job.length + job.new + 1, job.batch), "-fa", "on"),
+            *("-c", job.batch * slots_for(job.length + job.new + 1, job.batch), "-fa", flash),
             *("-ctk", cache, "-ctv", cache, "--output-format", "jsonl"),
         )
 
@@ -201,6 +203,7 @@ def context(bench: Bench) -> None:
         "jaxint4, bfloat16": lambda: bench.ours(job, "bfloat16"),
         "jaxint4, int8 activations and cache": lambda: bench.ours(job, "bfloat16", **rounded),
         "llama.cpp, f16 cache": lambda: bench.llama_cpp(job),
+        "llama.cpp, f16 cache, no flash attention": lambda: bench.llama_cpp(job, flash="off"),
         "llama.cpp, q8_0 cache": lambda: bench.llama_cpp(job, cache="q8_0"),
     }
     bench.race_at(job, entries)

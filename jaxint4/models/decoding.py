@@ -11,8 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core.sharding import place, replicated
-from jaxint4.models.cache import cache_type, replacing, take_rows
-from jaxint4.models.cache import slots_for as slots_for
+from jaxint4.models.cache import cache_type, replacing, slots_for, take_rows
 from jaxint4.models.decoder import Cache, Model
 from jaxint4.models.prefill import Memory, Prompts, grown, is_compute_bound, read_batch
 from jaxint4.models.sampling import NOT_FINITE, Draw, Sampler

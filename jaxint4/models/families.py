@@ -1,6 +1,5 @@
 """Reads Hugging Face's `config.json`, as transformers 4 and 5 write it."""
 
-import math
 from typing import Any
 
 from jaxint4.models.block import ACTIVATIONS
@@ -179,15 +178,19 @@ def _rope(settings: Settings, sliding: bool) -> Rope:
 
 def _count(settings: Settings, key: str, default: int | None = None) -> int:
     value = default if settings.get(key) is None else settings[key]
-    if type(value) is not int or value < 1:
-        raise ValueError(f"config.json needs {key} to be a positive integer, got {value!r}.")
+    if type(value) is not int or not 0 < value < 2**63:
+        raise ValueError(
+            f"config.json needs {key} to be a positive integer below 2**63, got {value!r}."
+        )
     return value
 
 
 def _number(settings: Settings, key: str) -> float:
     value: Any = settings.get(key)
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise ValueError(f"config.json needs {key} to be a positive number, got {value!r}.")
+    if type(value) not in (int, float) or not 0 < value < 1e300:
+        raise ValueError(
+            f"config.json needs {key} to be a positive number below 1e300, got {value!r}."
+        )
     return float(value)
 
 

@@ -73,3 +73,9 @@ def test_llama3_stretches_long_wavelengths_and_blends_the_band():
 def test_what_is_not_implemented_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         parse_config(BASE | changes)
+
+
+@pytest.mark.parametrize("key", ["head_dim", "hidden_size", "rope_theta", "rms_norm_eps"])
+def test_a_number_beyond_a_float_is_refused(key):
+    with pytest.raises(ValueError, match=f"needs {key} to be a positive"):
+        parse_config(BASE | {key: 10**400})

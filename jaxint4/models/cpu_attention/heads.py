@@ -10,7 +10,7 @@ from jaxint4.models.cache import LARGEST_CODE, SLOTS_PER_BLOCK, spread_block
 from jaxint4.models.config import Attention
 from jaxint4.models.cpu_attention.arithmetic import divide, larger
 from jaxint4.ops.cpu import floats
-from jaxint4.ops.cpu.ir import F32, I8, I16, I32, I64, Type, Value
+from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, I64, Type, Value
 from jaxint4.ops.cpu.job import Job
 
 
@@ -66,9 +66,10 @@ class Store:
         return head + self.centre(slot) if self.centres else head
 
     def bfloat16(self, slot: Value) -> Value:
+        """For a processor that has bfloat16 instructions."""
         if self.dtype == "bfloat16":
             return self.address(slot).load(I16 * self.dim)
-        return floats.narrow(self.decode(slot), "bfloat16")
+        return self.decode(slot).cast("fptrunc", BF16).view(I16)
 
     def write(self, slot: Value, head: Value) -> None:
         if not self.scales:
