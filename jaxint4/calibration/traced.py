@@ -107,6 +107,9 @@ def solve_tree(
     """
     _check_options(method, effort)
     batches, taps, students = as_batches(batches), Taps(fn, teacher), dict(grids)
+    arrays = [leaf for leaf in jax.tree.leaves((teacher, batches)) if isinstance(leaf, Array)]
+    if any(len(array.devices()) > 1 for array in arrays):
+        raise ValueError("With fn=, the tree and the batches must be on one device. Shard after.")
     originals = {leaf.names[0]: leaf.value for leaf in named_leaves(teacher)}
     layers = [(n, at) for n, w in grids.items() for at in range(math.prod(w.stack_shape))]
     layers = list(dict.fromkeys([*taps(batches[0], grids), *layers]))

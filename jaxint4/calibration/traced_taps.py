@@ -15,7 +15,7 @@ from jaxint4.core.calls import Packed, pack
 from jaxint4.core.lora import is_lora
 from jaxint4.ops.fuse import run
 from jaxint4.ops.fuse.kernels import Kernels
-from jaxint4.ops.fuse.views import STACK, View
+from jaxint4.ops.fuse.views import COLUMNS, ROWS, STACK, View
 
 # One matrix: its weight's path, and its position in that weight's flattened stack.
 Layer = tuple[str, int]
@@ -63,7 +63,7 @@ class _Tapping(Kernels):
         product = functools.partial(super().multiply, name, x, side=side, dtype=dtype)
         if not isinstance(matrix, _Pair):
             return product(matrix)
-        if side == 1 + matrix.student.in_axes[0]:
+        if side == (COLUMNS if matrix.student.in_axes == (1,) else ROWS):
             keep = functools.partial(self.keep, name)
             tell = functools.partial(jax.debug.callback, keep, matrix.position, ordered=True)
             lax.cond(matrix.is_wanted, lambda: tell(x), tell)

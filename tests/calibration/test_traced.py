@@ -44,10 +44,11 @@ def test_each_matrix_is_given_its_own_inputs():
 
 
 def test_the_methods_beat_nearest_on_held_out_inputs():
+    options = {"fn": model, "effort": 0.5}
     errors = {"nearest": error(j4.quantize(TREE, fn=model, args=HELD_OUT))}
     for method in traced.METHODS:
         with pytest.warns(UserWarning, match=r"experts\[2\]: no batch multiplies by it"):
-            errors[method] = error(j4.calibrate(TREE, j4.INT4, iter(BATCHES), method, fn=model))
+            errors[method] = error(j4.calibrate(TREE, j4.INT4, iter(BATCHES), method, **options))
     assert errors["best"] < errors["gptq"] < errors["awq"] < 0.9 * errors["nearest"]
 
 
@@ -55,7 +56,9 @@ def test_adapted_teachers_are_solved_on_their_bases_grids():
     base = j4.quantize(TREE, fn=model, args=HELD_OUT)
     factors, rest = j4.partition(j4.add_lora(base, 2, fn=model, args=HELD_OUT))
     teacher = j4.combine(jax.tree.map(lambda f: f + 0.01, factors), rest)
-    merged = traced.solve_tree(teacher, base, model, BATCHES, damping=Damping(0.001, 0.01)).tree
+    merged = traced.solve_tree(
+        teacher, base, model, BATCHES, "gptq", damping=Damping(0.001, 0.01)
+    ).tree
     np.testing.assert_array_equal(merged["stack"].scales, base["stack"].scales)
     assert error(merged, teacher) < 0.7 * error(base, teacher)
 

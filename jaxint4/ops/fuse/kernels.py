@@ -1,6 +1,7 @@
 """What is done with a weight's matrices, once a use of them is recognized."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -45,11 +46,13 @@ class Kernels:
     Attributes:
         quiet: Give no warnings.
         linear: Leave adapters to JAX's own derivative, so that the product can be transposed.
+        implementation: As in `matmul`.
     """
 
     strict: bool = False
     quiet: bool = False
     linear: bool = False
+    implementation: str | None = None
     uses: dict[str, list[Use]] = dataclasses.field(default_factory=dict)
 
     def takes(self, name: str, value: Any) -> bool:
@@ -83,11 +86,14 @@ class Kernels:
         base, transpose = base_of(matrix), side != ROWS
         against = transpose != (is_quantized(base) and base.in_axes == (1,))
         self._note(name, Use("product", len(x), against, explain(x, base, transpose=transpose)))
+        product = functools.partial(
+            matmul, x, implementation=self.implementation, transpose=transpose, out_dtype=dtype
+        )
         if self.linear and is_lora(matrix):
             down, up = (matrix.b.T, matrix.a.T) if transpose else (matrix.a, matrix.b)
             update = (matrix.scale * (x @ down) @ up).astype(dtype)
-            return matmul(x, base, transpose=transpose, out_dtype=dtype) + update
-        return matmul(x, matrix, transpose=transpose, out_dtype=dtype)
+            return product(base) + update
+        return product(matrix)
 
     def look_up(self, name: str, matrix: Any, side: int, ids: Array) -> Array:
         """Returns some rows, or columns, of one matrix as [ids, size]."""

@@ -1,5 +1,6 @@
 """Each kind of product with a view, as rows times packed matrices."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,6 +87,7 @@ def _dot(kernels: Kernels, eqn: Any, left: Any, right: Any) -> Array:
 
 def _own_product(kernels: Kernels, eqn: Any, x: Array, view: View) -> Array:
     product = eqn.params["product"]
+    kernels = dataclasses.replace(kernels, implementation=eqn.params["implementation"])
     return contract(kernels, x, view, ([1], [int(product.transposed)]), ((), ()), product.out_dtype)
 
 

@@ -221,3 +221,9 @@ def test_uses_are_listed_from_shapes_alone():
     assert [(use.kind, use.rows, use.fused) for use in uses] == [
         ("lookup", 6, True), ("lookup", 6, True), ("lookup", 1, True), ("product", 6, True),
     ]  # fmt: skip
+
+
+def test_a_named_implementation_is_kept():
+    fn = fuse(lambda w, x: j4.matmul(x, w, implementation="tpu"))
+    with pytest.raises(ValueError, match="cannot run on cpu"):
+        fn(j4.quantize(normal(64, 8)), X)

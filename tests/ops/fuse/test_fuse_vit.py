@@ -13,6 +13,7 @@ TRANSFORMERS = [-1.5007, -2.1986, -0.9979, 3.8762, -1.0376]
 
 
 def test_logits_are_those_of_transformers():
+    pytest.importorskip("PIL")
     example = runpy.run_path(str(EXAMPLE))
     try:
         params = example["pretrained"]()
