@@ -2,7 +2,7 @@
 
     taskset -c 0 python benchmarks/finetune.py [speed] [loss] [merge] [memory] --data FOLDER \\
         [--peers PEERS/bin/python] [--model 135M] [--task e2e|gsm8k] [--format NF4] [--steps 60] \\
-        [--seed 0]
+        [--seed 0] [--merges nearest data none]
 
 FOLDER holds e2e-dev.csv, gsm8k-train.jsonl and wikitext2-test.txt. Everyone trains rank 16, alpha
 32, on batches of 8 examples with Adam at 2e-4. Times are CPU seconds, so use one core.
@@ -36,6 +36,7 @@ from jaxint4.finetune.loss import in_training_dtype, mean_loss
 
 PEER = Path(__file__).parent / "peers" / "finetune.py"
 TASKS = {"e2e": ("e2e-dev.csv", "mr", "ref"), "gsm8k": ("gsm8k-train.jsonl", "question", "answer")}
+MERGES = ("nearest", "data", "none")
 RATE, BATCH, HELD_OUT = 2e-4, 8, 192
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(RATE))
 
@@ -140,11 +141,9 @@ def merge(bench: Bench) -> None:
     base = mean_loss(in_training_dtype(without_lora(model)), held)
     adapter = mean_loss(in_training_dtype(model), held)
     print(f"held-out loss: base {base:.4f}, adapter {adapter:.4f}")
-    for name, data, method in [
-        ("nearest", None, "nearest"),
-        ("with data", bench.training, "best"),
-        ("without", None, "best"),
-    ]:
+    for name in bench.options.merges:
+        data = bench.training if name == "data" else None
+        method = "nearest" if name == "nearest" else "best"
         start = time.process_time()
         merged = in_training_dtype(j4.merge_lora(model, data, method=method, report=None))
         seconds, kept = (
@@ -178,6 +177,7 @@ def main() -> None:
     parser.add_argument("--format", default="NF4", choices=["NF4", "INT4"])
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0, help="for the adapters' start")
+    parser.add_argument("--merges", nargs="+", choices=MERGES, default=MERGES)
     parser.add_argument("--turns", type=int, default=5, help="steps timed for speed")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "jaxint4-tuned"))
     options = parser.parse_args()

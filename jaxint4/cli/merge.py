@@ -96,7 +96,8 @@ def merge_into(
         save(merged, out, layout, overwrite=force, card=card)
     if not as_json:
         show(f"Wrote {out} ({layout})\n{reports[0]}")
-    return {"out": str(out), "layout": layout, "gain_kept": reports[0].gain_kept} | vars(reports[0])
+    figures = {name: value for name, value in vars(reports[0]).items() if value is not None}
+    return {"out": str(out), "layout": layout, "gain_kept": reports[0].gain_kept} | figures
 
 
 def length_limit(files: Files, asked: int | None) -> int:

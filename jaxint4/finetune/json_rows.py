@@ -67,7 +67,8 @@ class _Window:
             ):
                 raise too_long(self._path, self.line) from None
             line = self.line + self._text.count("\n", self._at, error.pos)
-            raise ValueError(f"{place}: bad JSON. {error.msg}: line {line}.") from None
+            found = f"line {line}, before {self._text[error.pos : error.pos + 20]!r}"
+            raise ValueError(f"{place}: bad JSON. {error.msg}: {found}.") from None
         except RecursionError:
             raise ValueError(f"{place}: the row is nested more than {MOST_DEPTH} deep.") from None
         except ValueError:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import numbers
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from jaxint4.ops.fuse import fuse
 Carried = dict[str, Any]
 
 _MOST_TEXTS = 8  # different ones in batches, each of which compiles, before a warning
-_COSTLY = ("jaxint4_matmul", "dot_general", "conv_general_dilated", "ragged_dot_general")
+_PRODUCTS = re.compile("matmul|dot|conv_general")
 
 
 class Score(NamedTuple):
@@ -167,7 +168,7 @@ def set_to_evaluate(model: Any) -> None:
 
 
 def _keeps_products(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name in _COSTLY
+    return bool(_PRODUCTS.search(primitive.name))
 
 
 def _by_path(tree: Any, is_leaf: Any = None) -> dict[str, Any]:

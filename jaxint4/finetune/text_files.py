@@ -18,7 +18,8 @@ def read_lines(path: Path, most_bytes: int = MOST_FILE_BYTES) -> Iterator[str]:
         line, begins = 1, True
         while text := file.readline(MOST_ROW_CHARACTERS + 1):
             if "\0" in text or (not text.isascii() and _UNREADABLE.search(text)):
-                raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.")
+                fault = "holds null bytes, so it is" if "\0" in text else "is"
+                raise ValueError(f"{path}, line {line}: this {fault} not UTF-8. Save it as UTF-8.")
             # Files joined with `cat` keep each one's byte-order mark.
             yield text.removeprefix("\ufeff") if begins else text
             line += (begins := text.endswith("\n"))

@@ -1,5 +1,7 @@
 """Training and merging unmodified Flax and plain JAX models."""
 
+import dataclasses
+
 import chex
 import flax.linen as nn
 import jax
@@ -122,3 +124,83 @@ def test_a_loss_can_read_the_factors():
     tree = j4.add_lora({"kernel": jnp.ones((8, 8))}, 2)
     tuned = j4.Trainer(tree, optax.sgd(0.25), loss, fuse=False).fit([None])
     np.testing.assert_allclose(tuned["kernel"].a, tree["kernel"].a / 2)
+
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        x += nn.MultiHeadAttention(2)(nn.LayerNorm()(x))
+        return x + nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(256)(nn.LayerNorm()(x)))), None
+
+
+class Encoder(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        stack = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        x = stack()(nn.Embed(32, 128)(tokens), None)[0]
+        return nn.Dense(32)(nn.LayerNorm()(x))
+
+
+def test_a_merge_by_function_keeps_what_rounding_erases_r20():
+    def loss(variables, tokens):
+        logits = Encoder().apply(variables, tokens)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, (tokens + 1) % 32).mean()
+
+    batches = list(RNG.integers(32, size=(9, 8, 16)))
+    traced = {"fn": loss, "args": batches[0]}
+    base = j4.quantize(jax.jit(Encoder().init)(jax.random.key(0), batches[0]), j4.NF4, **traced)
+    tuned = j4.Trainer(j4.add_lora(base, **traced), optax.adam(1e-4), loss).fit(batches)
+
+    reports = []
+    j4.merge_lora(tuned, batches, fn=loss, method="nearest", report=reports.append)
+    merged = j4.merge_lora(tuned, batches, fn=loss, report=reports.append)
+    nearest, best = reports
+    assert nearest.gain_kept < 0.3 and best.gain_kept > 0.9 and "did not use" in best.scored_on
+    dense = jax.jit(loss)(j4.dequantize(merged), batches[-1])
+    assert best.merged_loss == pytest.approx(float(dense), rel=1e-3)
+    chex.assert_trees_all_equal_shapes_and_dtypes(merged, base)
+
+
+def test_an_nnx_model_is_merged_at_rest_and_keeps_its_mode():
+    model = adapted("nnx")
+    model.up.kernel.b[...] += 0.01 * RNG.normal(size=(4, 64))
+    rows = list(np.float32(RNG.normal(size=(2, 64, 3)) @ RNG.normal(size=(3, 64))))
+    reports = []
+    merged = j4.merge_lora(model, rows[0], fn=Nnx.__call__, held_out=rows[1], report=reports.append)
+    assert reports[0].gain_kept > 0.8 and reports[0].adapter_loss == 0
+    for one in (model, merged):
+        assert not one.dropout.deterministic and not one.norm.mean[...].any()
+    assert merged.norm.mean is merged.again.mean
+
+
+def test_a_merge_says_which_layers_no_batch_reached():
+    tree = j4.add_lora(j4.quantize({name: {"kernel": X[0].T} for name in ("used", "idle")}))
+    with pytest.warns(UserWarning, match="No batch multiplies by idle/kernel,"):
+        j4.merge_lora(tree, X[0], fn=lambda tree, x: x @ tree["used"]["kernel"], report=None)
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_a_rotated_smoothed_base_trains_and_merges_as_its_dense_twin(activations):
+    def loss(tree, x):
+        y = jnp.tanh(x @ tree["up"]["kernel"]) @ tree["down"]["kernel"]
+        return optax.squared_error(y, x).mean()
+
+    fmt = j4.Format(rotation=64, activations=activations)
+    base = j4.quantize({n: {"kernel": RNG.normal(0, 0.1, (128, 128))} for n in ("up", "down")}, fmt)
+    for layer in base.values():
+        smoothing = jnp.float32(RNG.uniform(0.5, 2, 128))
+        layer["kernel"] = dataclasses.replace(layer["kernel"], smoothing=smoothing)
+    batches = list(np.float32(RNG.normal(0, 0.3, (8, 128, 8)) @ RNG.normal(size=(8, 128))))
+    tuned, twin = (
+        j4.Trainer(j4.add_lora(one), optax.sgd(0.02), loss).fit(batches)
+        for one in (base, j4.dequantize(base))
+    )
+    for name in base:
+        found, wanted = (one[name]["kernel"].update() for one in (tuned, twin))
+        assert np.linalg.norm(found - wanted) < 0.03 * np.linalg.norm(wanted)
+
+    reports = []
+    merged = j4.merge_lora(tuned, batches, fn=loss, report=reports.append)
+    assert reports[0].gain_kept > 0.85
+    assert merged["up"]["kernel"].format == fmt
+    np.testing.assert_array_equal(merged["up"]["kernel"].smoothing, base["up"]["kernel"].smoothing)

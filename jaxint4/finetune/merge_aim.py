@@ -1,0 +1,55 @@
+"""Aiming past an update that is too small for the grid.
+
+The solver finds the nearest outputs, and under a tiny update those are mostly the base's own: it
+makes only a share of the change, and that share of the gain is kept. Solving for a multiple of the
+update brings the share to 1, and by Lagrange's argument with the least noise that can do so.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxint4.core.array import is_quantized
+from jaxint4.core.lora import is_lora
+from jaxint4.core.trees import map_weights
+
+_NEAR_ENOUGH = 0.04
+_MOST_TRIES, _MOST_GROWTH = 5, 4.0
+
+
+def aimed(tree: Any, solve: Callable[[Any], Any], share_of: Callable[[Any], float]) -> Any:
+    """Returns `solve` of the tree, or of one with larger updates if that falls short.
+
+    Args:
+        share_of: How much of the adapters' change a merged tree makes; NaN if they make none.
+    """
+    best = solve(tree)
+    multiple, share = 1.0, share_of(best)
+    if not share < 1 - _NEAR_ENOUGH:
+        return best
+    # The share grows as a power of the multiple: the first near 1, and a higher one further down.
+    miss, power = 1 - share, 2.5 - 1.5 * max(share, 0)
+    for _ in range(_MOST_TRIES - 1):
+        growth = min(max(share, 1e-6) ** (-1 / power), _MOST_GROWTH)
+        multiple, before = multiple * growth, share
+        merged = solve(_enlarged(tree, multiple))
+        share = share_of(merged)
+        if abs(1 - share) < miss:
+            best, miss = merged, abs(1 - share)
+        # Where aiming further gives less, noise has taken over.
+        if miss <= _NEAR_ENOUGH or not (share - before) * (growth - 1) >= 0:
+            break
+        if min(share, before) > 0:
+            power = float(np.clip(math.log(share / before) / math.log(growth), 1, 4))
+    return best
+
+
+def _enlarged(tree: Any, multiple: float) -> Any:
+    def enlarge(_: str, weight: Any) -> Any:
+        is_rounded = is_lora(weight) and is_quantized(weight.base)
+        return dataclasses.replace(weight, b=multiple * weight.b) if is_rounded else weight
+
+    return map_weights(enlarge, tree)
