@@ -65,7 +65,7 @@ def _smooth(block: Block, stream: Array, quantized: frozenset[str]) -> tuple[Blo
     for site in reversed(range(len(SITES))):
         if folding.can_fold(site, quantized):
             rows = [_row_squares(getattr(block, name).kernel) for name in SITES[site]]
-            sides = squares[site], sum(row / row.mean().clip(1e-30) for row in rows)
+            sides = squares[site], jnp.stack([row / row.mean().clip(1e-30) for row in rows]).sum(0)
             factors = _balancing(*(folding.pooled(side, site, block.config) for side in sides))
             block, _ = folding.fold(block, site, factors)
             values = folding.of_maker(factors, site, block.config) if site == 1 else values

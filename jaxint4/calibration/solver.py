@@ -102,7 +102,8 @@ def solve(
         nearest = dataclasses.replace(nearest, smoothing=factors)
     if nearest.format.rotation or nearest.order is not None or nearest.smoothing is not None:
         stored = nearest.stored if is_fixed else nearest.format.plain
-        found = solve(*in_stored_basis(weight, seen, nearest), stored, damping, name, smooth=False)
+        weight, seen = in_stored_basis(weight, seen, nearest)
+        found = solve(weight, seen, stored, damping, name, smooth=False)
         basis = {field: getattr(nearest, field) for field in _BASIS}
         return found._replace(weight=dataclasses.replace(found.weight, **basis))
     nearest = nearest_on(weight, nearest) if is_fixed else nearest
