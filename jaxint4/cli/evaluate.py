@@ -13,7 +13,6 @@ from jaxint4.cli.console import progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.cli.questions import check_prompts, holds_rows, read_table
 from jaxint4.finetune.readers import ROW_SUFFIXES
-from jaxint4.models.tokenizer import Tokenizer
 from jaxint4.reports import corpus, evaluation
 from jaxint4.reports.answers import exact_match
 from jaxint4.reports.evaluation_text import as_text
@@ -93,7 +92,3 @@ def evaluate(
             for file, (scores, found) in results.items()
         ]
     )
-
-
-def encode_file(path: Path, tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode("".join(corpus.open_text(path).pieces))

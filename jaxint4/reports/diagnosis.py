@@ -10,6 +10,7 @@ from jaxint4.core.format import INT4, Format
 from jaxint4.core.trees import named_leaves, quantize
 from jaxint4.models.decoder import Model
 from jaxint4.models.sampling import check_count
+from jaxint4.reports.budget import is_table
 from jaxint4.reports.findings import Diagnosis
 from jaxint4.reports.model_damage import of_model
 from jaxint4.reports.tree_damage import of_tree
@@ -45,7 +46,7 @@ def diagnose(
     if (fn or args) if is_model else (tokens is not None or (args and not fn)):
         raise ValueError("A language model takes tokens. Any other tree takes fn, with its args.")
     model = without_lora(model)
-    if not any(is_quantized(leaf.value) for leaf in named_leaves(model)):
+    if not any(is_quantized(x.value) and not is_table(x.names[0]) for x in named_leaves(model)):
         if reference is not None:
             raise ValueError("The model is not quantized, so it takes no reference.")
         model, reference = quantize(model, format or INT4, fn=fn, args=args), model

@@ -45,8 +45,6 @@ def of_model(
         for index, name in itertools.product(range(depth), passes.LINEARS)
         if is_quantized(kernel := getattr(model.layers[index], name).kernel)
     }
-    if not kernels:
-        raise ValueError("None of the model's linear layers is quantized.")
     is_folded = original is not None and _norms_differ(model, original)
 
     def changed(site: Site, theirs: Any) -> Any:

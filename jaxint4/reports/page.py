@@ -14,12 +14,13 @@ import numpy as np
 
 from jaxint4.core.format import INT4, Format
 from jaxint4.reports import plots
+from jaxint4.reports.bits import Bits
 from jaxint4.reports.diagnosis import diagnose
 from jaxint4.reports.findings import Diagnosis
 from jaxint4.reports.plots.layers import has_depth
 from jaxint4.reports.plots.style import short_name
 from jaxint4.reports.summary import Summary, summary
-from jaxint4.reports.summary_text import budget_rows, layer_rows
+from jaxint4.reports.summary_text import budget_rows, layer_rows, reasons_of
 from jaxint4.reports.text import printable, size
 
 _SUFFIXES = (".html", ".htm")
@@ -129,6 +130,7 @@ def render(
         has_own_text=has_own_text,
         plots=plots,
         layers=layer_rows(sizes.layers),
+        reasons=reasons_of(sizes),
         memory=budget_rows(sizes.budget),
         **_of_sizes(sizes),
         **(_of_findings(found) if found else {}),
@@ -142,7 +144,7 @@ def _of_sizes(sizes: Summary) -> dict[str, Any]:
     return {
         "format": statistics.mode(formats),
         "is_mixed": len(set(formats)) > 1,
-        "split": type(linear[0].split)(*split),
+        "split": Bits(*split),
         "shrink": 2 * sizes.parameters / sizes.nbytes,
     }
 

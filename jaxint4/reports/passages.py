@@ -69,6 +69,8 @@ def worst_passages(
     badness = ours.kl if others else ours.loss
     length = min(LENGTH, len(badness))
     sums = np.convolve(badness.astype(np.float64), np.ones(length), "valid")
+    if len(sums) > 1:
+        sums[0] = 0  # a guess from a window's first token alone says little about the text
 
     def said(tokens: np.ndarray) -> str | None:
         return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else None

@@ -65,9 +65,14 @@ def budget_rows(budget: Budget) -> list[tuple[str, int, str]]:
     return [row for row in rows if row[1]]
 
 
+def reasons_of(summary: "Summary") -> list[str]:
+    """Each reason once, so that a table can cite it by number."""
+    return [*dict.fromkeys(layer.reason for layer in summary.layers if layer.reason)]
+
+
 def as_text(summary: "Summary", every_layer: bool) -> str:
     rows = layer_rows(summary.layers, every_layer)
-    reasons = [*dict.fromkeys(layer.reason for layer, _ in rows if layer.reason)]
+    reasons = reasons_of(summary)
     cells = [
         (
             x.name,
@@ -94,9 +99,11 @@ def as_text(summary: "Summary", every_layer: bool) -> str:
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    """Example:
-    >>> _ranges([5, 0, 1, 2])
-    '0-2,5'
+    """Spells out runs of numbers by their ends.
+
+    Example:
+        >>> _ranges([5, 0, 1, 2])
+        '0-2,5'
     """
     runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)

@@ -33,7 +33,7 @@ def test_matches_numpy_with_a_short_last_window(int4_model, float_model, tokeniz
     found = j4.evaluate(int4_model, TOKENS, float_model, window=200)
     assert {key: getattr(found, key) for key in expected} == pytest.approx(expected, rel=1e-4)
 
-    first = max([*range(176), *range(199, 305)], key=lambda at: kl[at : at + 24].sum())
+    first = max([*range(1, 176), *range(200, 305)], key=lambda at: kl[at : at + 24].sum())
     start, peak = first + 1 + (first >= 199), first + kl[first : first + 24].argmax()
     worst, *others = found.worst
     assert (worst.start, worst.text) == (start, tokenizer.decode(TOKENS[start : start + 24]))

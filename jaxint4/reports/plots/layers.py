@@ -73,7 +73,7 @@ def outliers(diagnosis: Diagnosis, layer: str | None = None) -> Figure:
     if layer is not None and layer not in layers:
         raise ValueError(f"There is no layer {layer!r}. The names are: {list_names(layers)}.")
     chosen = layers[layer] if layer else max(layers.values(), key=lambda x: x.outlier_ratio)
-    sizes, figure = chosen.channels / chosen.usual_channel, style.new_figure(3.2)
+    sizes, figure = np.maximum(chosen.channels / chosen.usual_channel, 0.01), style.new_figure(3.2)
     what = "activations" if diagnosis.metric == "kl" else "weights"
     x_label = f"input channel of {style.short_name(chosen.name)}"
     axes = style.tidy(figure.add_subplot(), x_label, f"size of its {what}, over the median")

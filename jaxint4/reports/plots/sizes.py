@@ -65,7 +65,7 @@ def memory(summary: Summary) -> Figure:
         axes.barh(range(len(sizes)), nbytes / unit, 0.68, ends / unit, color=color, label=label)
         ends = ends + nbytes
     _finish_bars(axes, ends / unit, list(map(size, ends)))
-    style.add_legend(figure, 3)
+    style.add_legend(figure, 4)
     return figure
 
 
