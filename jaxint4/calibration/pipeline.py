@@ -26,7 +26,7 @@ from jaxint4.calibration import (
 from jaxint4.calibration.corpus import Corpus
 from jaxint4.calibration.journal import Journal
 from jaxint4.calibration.memory import release_freed
-from jaxint4.calibration.recipes import Recipe, recipe_for
+from jaxint4.calibration.recipes import Recipe, check_options, recipe_for
 from jaxint4.calibration.sensitivity import Sensitivity
 from jaxint4.calibration.solver import check_finite
 from jaxint4.calibration.text import Progress
@@ -117,12 +117,11 @@ def run(
     if not isinstance(fmt, Format):
         raise TypeError(f"The format must be a jaxint4.Format, such as jaxint4.INT4; got {fmt!r}.")
     check_count(seed, "seed", least=0)
+    check_options(method, effort, smooth)
     model = streaming.open_model(model) if isinstance(model, str | os.PathLike) else model
     if not isinstance(model, Model):
         raise TypeError("calibrate takes a language model. For any other tree, pass fn= and data=.")
     recipe = recipe_for(method, model.config, effort, bits is not None)
-    if smooth is False and not recipe.feedback:
-        raise ValueError("awq is smoothing, so it cannot be turned off. Use another method.")
     recipe = dataclasses.replace(recipe, smooth=smoothing.is_wanted(fmt, smooth))
     formats = layer_formats(model, fmt, skip)
     given = corpus.check_data(model, data)

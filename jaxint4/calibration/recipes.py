@@ -37,12 +37,19 @@ RECIPES = {
 _MEASURING_FOR_BITS = 16
 
 
-def recipe_for(method: str, config: Config, effort: float, is_mixed: bool) -> Recipe:
-    """Returns the method's recipe, with as much text as suits the model and the effort."""
+def check_options(method: str, effort: float, smooth: bool | None) -> None:
     if method not in RECIPES:
         raise ValueError(f"method must be one of {', '.join(RECIPES)}; got {method!r}.")
     if not 0 < effort <= 16:
         raise ValueError(f"effort must be above 0 and at most 16, got {effort}.")
+    if smooth is not None and not isinstance(smooth, bool):
+        raise TypeError(f"smooth must be True, False or None, got {smooth!r}.")
+    if smooth is False and not RECIPES[method].feedback:
+        raise ValueError("awq is smoothing, so it cannot be turned off. Use another method.")
+
+
+def recipe_for(method: str, config: Config, effort: float, is_mixed: bool) -> Recipe:
+    """Returns the method's recipe, with as much text as suits the model and the effort."""
     recipe = RECIPES[method]
     share = effort * min(1.0, max(config.hidden, config.blocks[0].intermediate) / _FULL_WIDTH)
     measuring = max(recipe.measuring, _MEASURING_FOR_BITS * is_mixed)

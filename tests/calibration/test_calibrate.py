@@ -140,6 +140,8 @@ def test_tuning_repairs_scales_and_keeps_codes(float_model, int4_model):
         ({"data": np.zeros((0, 8), int)}, ValueError, "not empty"),
         ({"bits": 4.0}, ValueError, "at least the 4.3"),
         ({"bits": float("nan")}, ValueError, "bits must be"),
+        ({"smooth": 0.5}, TypeError, "smooth must be"),
+        ({"smooth": False, "method": "awq"}, ValueError, "cannot be turned off"),
         ({"effort": 0}, ValueError, "effort must be"),
     ],
 )
