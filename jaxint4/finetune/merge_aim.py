@@ -24,26 +24,28 @@ def aimed(tree: Any, solve: Callable[[Any], Any], share_of: Callable[[Any], floa
     """Returns `solve` of the tree, or of one with larger updates if that falls short.
 
     Args:
-        share_of: How much of the adapters' change a merged tree makes; NaN if they make none.
+        share_of: How much of the adapters' change a merged tree makes. NaN if they make none, or
+            if it is further from them than the base is, which no aim may lead to.
     """
     best = solve(tree)
     multiple, share = 1.0, share_of(best)
     if not share < 1 - _NEAR_ENOUGH:
         return best
     # The share grows as a power of the multiple: the first near 1, and a higher one further down.
-    miss, power = 1 - share, 2.5 - 1.5 * max(share, 0)
+    miss, power, too_far = 1 - share, 2.5 - 1.5 * max(share, 0), math.inf
     for _ in range(_MOST_TRIES - 1):
-        growth = min(max(share, 1e-6) ** (-1 / power), _MOST_GROWTH)
-        multiple, before = multiple * growth, share
-        merged = solve(_enlarged(tree, multiple))
-        share = share_of(merged)
-        if abs(1 - share) < miss:
-            best, miss = merged, abs(1 - share)
-        # Where aiming further gives less, noise has taken over.
-        if miss <= _NEAR_ENOUGH or not (share - before) * (growth - 1) >= 0:
+        growth = min(max(share, 1e-6) ** (-1 / power), _MOST_GROWTH, (too_far / multiple) ** 0.5)
+        merged = solve(_enlarged(tree, multiple * growth))
+        if math.isnan(found := share_of(merged)):
+            too_far = multiple * growth
+            continue
+        if abs(1 - found) < miss:
+            best, miss = merged, abs(1 - found)
+        if miss <= _NEAR_ENOUGH or (found - share) * (growth - 1) < 0:  # or noise has taken over
             break
-        if min(share, before) > 0:
-            power = float(np.clip(math.log(share / before) / math.log(growth), 1, 4))
+        if min(found, share) > 0:
+            power = float(np.clip(math.log(found / share) / math.log(growth), 1, 4))
+        multiple, share = multiple * growth, found
     return best
 
 

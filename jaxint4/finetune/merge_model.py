@@ -125,18 +125,21 @@ def _share_of_change(model: Model, tokens: np.ndarray) -> Callable[[Model], floa
     ends = ending(without_lora(model)), ending(model)
 
     def share_of(merged: Model) -> float:
-        wanted, made = map(float, _changes(*zip(*ends, ending(merged), strict=True)))
-        return made / wanted if wanted > _LEAST_CHANGE else math.nan
+        wanted, made, missed = map(float, _changes(*zip(*ends, ending(merged), strict=True)))
+        return made / wanted if wanted > max(_LEAST_CHANGE, missed) else math.nan
 
     return share_of
 
 
 @jax.jit
 def _changes(heads: tuple[Model, ...], streams: tuple[Array, ...]) -> Array:
+    """The adapters' symmetric KL from the base, the merge's part in it, and its own from them."""
+
     def some_rows(*rows: Array) -> Array:
-        base, *others = map(passes.logits, heads, rows)
-        direction = jax.nn.softmax(others[0]) - jax.nn.softmax(base)
-        return jnp.stack([(direction * (logits - base)).sum(1).mean() for logits in others])
+        base, tuned, merged = map(passes.logits, heads, rows)
+        change, miss = (jax.nn.softmax(tuned) - jax.nn.softmax(other) for other in (base, merged))
+        terms = change * (tuned - base), change * (merged - base), miss * (tuned - merged)
+        return jnp.stack([term.sum(1).mean() for term in terms])
 
     return passes.over_rows(some_rows, heads[0].config.vocab, *streams).mean(0)
 

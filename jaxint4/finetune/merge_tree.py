@@ -47,8 +47,9 @@ def merge_tree(
         return map_weights(lambda name, w: solved.get(name) or merge_weight(name, w), tree)
 
     def share_of(merged: Any) -> float:
-        kept = _compare(run, tree, merged, fitted[:_MOST_SCORED], "").gain_kept
-        return math.nan if kept is None else kept
+        found = _compare(run, tree, merged, fitted[:_MOST_SCORED], "")
+        is_worse = found.merged_loss > found.base_loss
+        return math.nan if is_worse or found.gain_kept is None else found.gain_kept
 
     merged = aimed(tree, solve, share_of) if grids else _merged(tree, method, merge_weight)
     if unseen:

@@ -10,6 +10,7 @@ import jaxint4 as j4
 from jaxint4.core.adapters import without_lora
 from jaxint4.finetune.batches import pack_all
 from jaxint4.finetune.loss import mean_loss
+from jaxint4.finetune.merge_aim import aimed
 
 RNG = np.random.default_rng(0)
 
@@ -86,3 +87,18 @@ def test_mistakes_are_named(int4_model):
             j4.merge_lora(model, data)
     with pytest.raises(ValueError, match="method must be"):
         j4.merge_lora(model, method="gptq")
+
+
+@pytest.mark.parametrize(
+    ("share", "lowest", "highest"),
+    [
+        (lambda c: 0.97 * c, 1, 1),
+        (lambda c: 0.9 * c, 1.06, 1.16),
+        (lambda c: max(c - 5, 0) / 4, 8.5, 9.5),  # nothing moves at first
+        (lambda c: 0.5 * c if c < 1.4 else np.nan, 1.1, 1.4),  # too noisy beyond
+        (lambda c: 0.5 / c, 1, 1),
+    ],
+)
+def test_the_aim_brings_the_share_to_one_where_it_can(share, lowest, highest):
+    weight = j4.LoraArray(j4.quantize(jnp.ones((8, 1))), np.ones((8, 1)), np.ones((1, 1)))
+    assert lowest <= aimed(weight, lambda teacher: teacher.b.item(), share) <= highest

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 
 import chex
@@ -128,3 +129,22 @@ def test_mistakes_are_named(tree, int4_model):
         Trainer(model, adam).fit([{"input_ids": [[1, 2]]}])
     with pytest.raises(ValueError, match="outside the model's vocabulary"):
         Trainer(model, adam).fit([[[1, 999]]])
+
+
+def test_a_run_is_replaced_only_by_a_whole_checkpoint(tree, tmp_path):
+    def fit(batches, **options):
+        trainer = Trainer(tree, optax.sgd(0.1), squared_error, checkpoint_dir=tmp_path, **options)
+        trainer.fit(batches)
+        return trainer.history[-1]["step"]
+
+    saved = tmp_path / "checkpoints"
+    fit(slices(50) * 3)
+    with pytest.raises(TypeError):
+        fit([None], resume=False)
+    shutil.copytree(saved / "step-3", tmp_path / "old")
+    assert fit(slices(20), resume=False) == 1
+
+    (saved / "step-1").rename(saved / "next-1")  # as a kill before the old one went leaves them
+    (tmp_path / "old").rename(saved / "step-3")
+    assert fit(slices(20) * 2) == 2
+    assert [path.name for path in saved.glob("*-[0-9]")] == ["step-2"]
