@@ -67,19 +67,21 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tup
     return narrow_dot(jnp.moveaxis(operands[0], axes[0], 0), right, **params), 0
 
 
-def _cpu_lowering(context: Any, *operands: Any, **params: Any) -> Any:
-    # On a mesh, flattening would move data between devices.
-    multiply = _multiply_in_rows if is_alone(context) else _multiply
-    return mlir.lower_fun(multiply, multiple_results=False)(context, *operands, **params)
-
-
-def _multiply_in_rows(*operands: Array, compute: np.dtype, out_dtype: np.dtype) -> Array:
-    """XLA widens a product if it can fold a transpose into it, which flattening prevents."""
+def _cpu_lowering(context: Any, *operands: Any, compute: np.dtype, out_dtype: np.dtype) -> Any:
+    """With a transpose folded in, XLA widens a bfloat16 product or (jax 0.11) cannot run it."""
 
     def in_rows(matrix: Array) -> Array:
-        return lax.optimization_barrier(matrix.astype(compute).reshape(-1)).reshape(matrix.shape)
+        return lax.optimization_barrier(matrix.reshape(-1)).reshape(matrix.shape)
 
-    return _multiply(*map(in_rows, operands), compute=compute, out_dtype=out_dtype)
+    def multiply(*operands: Array) -> Array:
+        left, right = (operand.astype(compute) for operand in operands)
+        if not is_alone(context):  # flattening would move data between devices
+            return _multiply(left, right, compute=np.dtype("float32"), out_dtype=out_dtype)
+        return in_rows(
+            _multiply(*map(in_rows, (left, right)), compute=compute, out_dtype=out_dtype)
+        )
+
+    return mlir.lower_fun(multiply, multiple_results=False)(context, *operands)
 
 
 ad.primitive_jvps[dot_p] = _jvp

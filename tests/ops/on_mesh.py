@@ -25,7 +25,7 @@ def main():
         assert_close(*(j4.matmul(x, w, activations="int4") for w in (weight, whole)))
 
     def total(factors, x):
-        return j4.matmul(x, LoraArray(whole, *factors, 2.0, 0.0, x.dtype)).sum()
+        return j4.matmul(x, LoraArray(whole, *factors, 2.0, 0.0, jnp.dtype(jnp.bfloat16))).sum()
 
     factors, gradient = (normal(inputs, 2), normal(2, 64)), jax.grad(total)
     specs = {"mesh": j4.make_mesh(data=2), "in_specs": (P(), P("data")), "out_specs": P()}

@@ -64,3 +64,11 @@ def test_a_gradient_for_each_example():
         for f in losses(base, "float32")
     )
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-5), ours, expected)
+
+
+def test_a_tiny_bfloat16_gradient_runs():
+    """jax 0.11.2 once folded the last transpose into a product that it then could not run."""
+    base, xab = j4.quantize(jnp.eye(64)), tuple(map(jnp.ones, [(6, 64), (64, 2), (2, 64)]))
+    xab = jax.tree.map(lambda a: a / 8, xab)
+    ours, expected = (jax.jit(jax.grad(f))(xab) for f in losses(base, "bfloat16"))
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, 0.02), ours, expected)
