@@ -130,7 +130,7 @@ def render(
         has_own_text=has_own_text,
         plots=plots,
         layers=layer_rows(sizes.layers),
-        reasons=reasons_of(sizes),
+        reasons=reasons_of(sizes.layers),
         memory=budget_rows(sizes.budget),
         **_of_sizes(sizes),
         **(_of_findings(found) if found else {}),

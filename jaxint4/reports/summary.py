@@ -11,11 +11,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxint4.core.adapters import add_lora
-from jaxint4.core.array import is_quantized
 from jaxint4.core.calls import as_arguments, pack
 from jaxint4.core.contractions import Usage
 from jaxint4.core.format import Format
-from jaxint4.core.lora import base_of, is_lora
+from jaxint4.core.lora import is_lora
 from jaxint4.core.packing import default_platform
 from jaxint4.core.paths import Patterns
 from jaxint4.core.trees import named_leaves, quantize, traced_axes
@@ -24,40 +23,13 @@ from jaxint4.models.decoder import Model, default_dtype
 from jaxint4.models.sampling import check_count
 from jaxint4.ops.product import Choice
 from jaxint4.reports import kernels
-from jaxint4.reports.bits import Bits, nbytes, weight_bits
-from jaxint4.reports.budget import Budget, budget, cache_of, is_table
+from jaxint4.reports.bits import nbytes
+from jaxint4.reports.budget import Budget, budget, cache_of
+from jaxint4.reports.layer import Layer, describe
 from jaxint4.reports.outline import converted, once_per_shape, packed_here, read_outline
 from jaxint4.reports.platforms import Platform, as_if_on
-from jaxint4.reports.summary_text import as_text
+from jaxint4.reports.summary_text import budget_text, layers_text
 from jaxint4.reports.text import size
-
-
-@dataclasses.dataclass(frozen=True)
-class Layer:
-    """One weight with two or more axes.
-
-    Attributes:
-        bits: Per weight, with scales, zero points and any adapter. Padding aside.
-        nbytes: All that is held.
-        kernel: What multiplies it; "lookup" for an embedding, and "-" where nothing is known to.
-        reason: What that kernel does here, or what kept the fused one from running.
-        split: Where the bits go, with the padding.
-        inputs: How many one output sums over, in a linear layer; None in any other weight.
-    """
-
-    name: str
-    shape: tuple[int, ...]
-    format: str
-    bits: float
-    nbytes: int
-    kernel: str
-    reason: str
-    split: Bits
-    inputs: int | None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -88,7 +60,12 @@ class Summary:
 
     def text(self, every_layer: bool = False) -> str:
         """In a long table, layers that differ only in their number share a row by default."""
-        return as_text(self, every_layer)
+        parts = (
+            layers_text(self.layers, self.slow_paths, every_layer),
+            budget_text(self.budget, self.platform),
+            self.totals,
+        )
+        return "\n\n".join(parts)
 
     def __repr__(self) -> str:
         return self.text()
@@ -178,36 +155,13 @@ def _summary(
     if not (parameters := sum(math.prod(weight.shape) for weight in weights.values())):
         raise ValueError("There is nothing to summarize: the tree holds no arrays.")
     layers = tuple(
-        _layer(name, weight, choices.get(name), _inputs(name, weight, usages.get(name)))
+        describe(name, weight, choices.get(name), usages.get(name))
         for name, weight in _matrices(weights).items()
     )
     slow_paths = tuple(dict.fromkeys(x.reason for x in choices.values() if x.fallback))
     total, cache = nbytes(weights), memory.cache.nbytes if memory.cache else None
     sizes = parameters, total, 8 * total / parameters, cache
     return Summary(layers, *sizes, slow_paths, memory, default_platform())
-
-
-def _layer(name: str, weight: Any, choice: Choice | None, inputs: int | None) -> Layer:
-    base, split = base_of(weight), weight_bits(weight)
-    fmt = str(base.format if is_quantized(base) else base.dtype)
-    fmt += ", smoothed" * (is_quantized(base) and base.smoothing is not None)
-    fmt += ", act-order" * (is_quantized(base) and base.order is not None)
-    fmt += f" + rank {weight.rank}" if is_lora(weight) else ""
-    bits = sum(split._replace(padding=0))
-    kernel = (choice.implementation, choice.reason) if choice else ("-", "")
-    return Layer(name, tuple(weight.shape), fmt, bits, nbytes(weight), *kernel, split, inputs)
-
-
-def _inputs(name: str, weight: Any, usage: Usage | None) -> int | None:
-    base = base_of(weight)
-    if is_table(name) or (usage and not usage.is_linear):
-        return None
-    if is_quantized(base):
-        return base.inputs
-    if usage:
-        return math.prod(base.shape[axis] for axis in usage.contracted)
-    is_kernel = name.rpartition("/")[2] in ("kernel", "") and len(base.shape) == 2
-    return base.shape[0] if is_kernel and math.prod(base.shape) else None
 
 
 def _planned(

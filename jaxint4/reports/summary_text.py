@@ -4,13 +4,11 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jaxint4.reports.budget import Budget
+from jaxint4.reports.layer import Layer
 from jaxint4.reports.text import printable, size, table
-
-if TYPE_CHECKING:
-    from jaxint4.reports.summary import Layer, Summary
 
 _MOST_ROWS = 40  # before layers that are alike share one
 
@@ -28,7 +26,7 @@ def place_of(name: str) -> Place:
     return Place(found[1], int(found[2]), found[3]) if found else Place(name, None, "")
 
 
-def layer_rows(layers: "tuple[Layer, ...]", every_layer: bool = False) -> "list[tuple[Layer, int]]":
+def layer_rows(layers: tuple[Layer, ...], every_layer: bool = False) -> list[tuple[Layer, int]]:
     """Returns layers, each renamed to cover all that are like it, with the count of those."""
     if every_layer or len(layers) <= _MOST_ROWS:
         return [(layer, 1) for layer in layers]
@@ -65,14 +63,14 @@ def budget_rows(budget: Budget) -> list[tuple[str, int, str]]:
     return [row for row in rows if row[1]]
 
 
-def reasons_of(summary: "Summary") -> list[str]:
+def reasons_of(layers: tuple[Layer, ...]) -> list[str]:
     """Each reason once, so that a table can cite it by number."""
-    return [*dict.fromkeys(layer.reason for layer in summary.layers if layer.reason)]
+    return [*dict.fromkeys(layer.reason for layer in layers if layer.reason)]
 
 
-def as_text(summary: "Summary", every_layer: bool) -> str:
-    rows = layer_rows(summary.layers, every_layer)
-    reasons = reasons_of(summary)
+def layers_text(layers: tuple[Layer, ...], slow_paths: tuple[str, ...], every_layer: bool) -> str:
+    rows = layer_rows(layers, every_layer)
+    reasons = reasons_of(layers)
     cells = [
         (
             x.name,
@@ -85,17 +83,16 @@ def as_text(summary: "Summary", every_layer: bool) -> str:
         for x, count in rows
     ]
     notes = [
-        f"[{number}] {'Slow path: ' * (reason in summary.slow_paths)}{printable(reason)}"
+        f"[{number}] {'Slow path: ' * (reason in slow_paths)}{printable(reason)}"
         for number, reason in enumerate(reasons, 1)
     ]
-    memory = [(name, size(nbytes), remark) for name, nbytes, remark in budget_rows(summary.budget)]
-    parts = [
-        table([("layer", "shape", "format", "bits", "bytes", "kernel"), *cells]),
-        "\n".join(notes),
-        table([(f"memory on a {summary.platform.upper()}", "bytes", ""), *memory]),
-        summary.totals,
-    ]
-    return "\n\n".join(filter(None, parts))
+    listed = table([("layer", "shape", "format", "bits", "bytes", "kernel"), *cells])
+    return "\n".join([listed, "", *notes] if notes else [listed])
+
+
+def budget_text(budget: Budget, platform: str) -> str:
+    rows = [(name, size(nbytes), remark) for name, nbytes, remark in budget_rows(budget)]
+    return table([(f"memory on a {platform.upper()}", "bytes", ""), *rows])
 
 
 def _ranges(numbers: Iterable[int]) -> str:

@@ -76,6 +76,8 @@ def test_a_tree_is_ranked_by_its_output_and_not_its_weights():
     swapped = params | {"loud": j4.dequantize(j4.quantize(params["loud"]))}
     assert (result.metric, result.layers[0].name) == ("output", "loud/kernel")
     assert result.layers[0].measured == pytest.approx(distance(fn(swapped, x), fn(params, x)), 1e-3)
+    whole = fn(j4.dequantize(j4.quantize(params)), x)
+    assert result.total == pytest.approx(distance(whole, fn(params, x)), 1e-3)
 
 
 def test_group_errors_are_those_of_quantize():

@@ -1,6 +1,4 @@
 import html.parser
-import subprocess
-import sys
 
 import jax.numpy as jnp
 import matplotlib
@@ -41,11 +39,6 @@ def test_a_page_stands_alone_and_names_stay_text(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.html"]
 
 
-def test_plots_leave_pyplot_alone():
-    code = "import sys, jaxint4.reports.plots; sys.exit('matplotlib.pyplot' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
 def test_bars_have_the_figures_lengths(int4_model):
     sizes = j4.summary(int4_model, context=100)
     own = [bars[-1].get_width() for bars in plots.memory(sizes).axes[0].containers]
@@ -53,7 +46,9 @@ def test_bars_have_the_figures_lengths(int4_model):
     nf4 = {bars.get_label(): bars[4].get_width() for bars in plots.bits(sizes).axes[0].containers}
     assert nf4["scales"] == pytest.approx(64 * nf4["meta-scales"])
     found = diagnose(TREE)
-    (bars,) = plots.damage(found).axes[0].containers
+    figure = plots.damage(found)
+    assert figure.canvas.manager is None  # pyplot does not hold it
+    (bars,) = figure.axes[0].containers
     assert [bar.get_width() for bar in bars] == [x.weight_error for x in found.layers]
 
 

@@ -77,7 +77,8 @@ def outliers(diagnosis: Diagnosis, layer: str | None = None) -> Figure:
     what = "activations" if diagnosis.metric == "kl" else "weights"
     x_label = f"input channel of {style.short_name(chosen.name)}"
     axes = style.tidy(figure.add_subplot(), x_label, f"size of its {what}, over the median")
-    axes.plot(sizes, ".", color=style.GREY, markersize=2.5, rasterized=len(sizes) > 2048)
+    dot = 2.5 if len(sizes) > 256 else 6
+    axes.plot(sizes, ".", color=style.GREY, markersize=dot, rasterized=len(sizes) > 2048)
     top = [channel for channel in np.argsort(-sizes)[:24] if sizes[channel] > 4]
     axes.vlines(top, 1, sizes[top], color=style.BLUE, linewidth=0.9)
     axes.plot(top, sizes[top], "o", color=style.BLUE, markersize=4)

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 
 from jaxint4.core.format import INT4, NF4, Format
 from jaxint4.reports.bits import format_bits
+from jaxint4.reports.layer import Layer
 from jaxint4.reports.plots import style
-from jaxint4.reports.summary import Layer, Summary
+from jaxint4.reports.summary import Summary
 from jaxint4.reports.text import size
 
 _PRECISIONS: dict[str, int | Format] = {
