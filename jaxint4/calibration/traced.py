@@ -53,6 +53,7 @@ def calibrate_tree(
     method: str = "best",
     *,
     fn: Callable[..., Any],
+    smooth: bool | None = None,
     effort: float = 1.0,
     progress: Progress | None = None,
     **choice: Any,
@@ -63,14 +64,15 @@ def calibrate_tree(
         data: Batches. Each is a tuple of `fn`'s other arguments, or the only one.
         method: "gptq" rounds each layer with error feedback, on the float model's inputs. "best"
             also undoes the error of earlier layers. "awq" scales inputs and clips.
+        smooth: Move range from large inputs into their weights. By default, for int4 activations.
         effort: Multiplies the number of sweeps that "best" makes over the batches.
         **choice: `skip`, `include` and `axes`, as in `quantize`.
     """
     if unknown := sorted(choice.keys() - {"skip", "include", "axes"}):
         raise TypeError(f"With fn=, calibrate does not take {', '.join(unknown)}.")
     _check_options(method, effort)
-    if method == "awq" and getattr(fmt, "rotation", None):
-        raise ValueError("With fn=, 'awq' cannot rotate. Use 'best' or 'gptq', or no rotation.")
+    if method == "awq" and smooth is False:
+        raise ValueError("awq is smoothing, so it cannot be turned off. Use another method.")
     batches = as_batches(data)
     nearest = quantize(tree, fmt, fn=fn, args=batches[0], **choice)
     grids = {
@@ -79,7 +81,15 @@ def calibrate_tree(
         if type(before.value) is not type(after.value)
     }
     solved = solve_tree(
-        tree, grids, fn, batches, method, keep_grids=False, effort=effort, progress=progress
+        tree,
+        grids,
+        fn,
+        batches,
+        method,
+        keep_grids=False,
+        smooth=smooth,
+        effort=effort,
+        progress=progress,
     )
     for note in dict.fromkeys(solved.notes.values()):
         names = list_names(name for name, own in solved.notes.items() if own == note)
@@ -96,6 +106,7 @@ def solve_tree(
     *,
     keep_grids: bool = True,
     damping: Damping = DAMPING,
+    smooth: bool | None = None,
     effort: float = 1.0,
     progress: Progress | None = None,
 ) -> Solved:
@@ -122,7 +133,9 @@ def solve_tree(
         for layer in stage:
             name, weight, grid = _name(layer, grids), weight_of(layer), _matrix(grids, layer)
             own: Grid = grid if keep_grids else grid.format
-            solutions[layer] = _solve(weight, seen.pop(layer, None), own, method, damping, name)
+            solutions[layer] = _solve(
+                weight, seen.pop(layer, None), own, method, name, damping=damping, smooth=smooth
+            )
             if progress:
                 progress(len(solutions), len(layers))
         students |= {name: _restacked(name, grids, solutions) for name in dict(stage)}
@@ -209,7 +222,7 @@ def _add(totals: Any, x: Array, wanted: Array | None) -> Any:
 
 
 def _solve(
-    weight: Array, sums: Any, grid: Grid, method: str, damping: Damping, name: str
+    weight: Array, sums: Any, grid: Grid, method: str, name: str, **options: Any
 ) -> Solution:
     if sums is None:
         nearest = (
@@ -220,7 +233,7 @@ def _solve(
     if method == "awq" and isinstance(grid, Format):
         return awq.solve_alone(weight, hessian, grid, name)
     seen = Statistics(hessian, None if drift is None else drift @ weight)
-    return solver.solve(weight, seen, grid, damping, name)
+    return solver.solve(weight, seen, grid, name=name, **options)
 
 
 def _name(layer: Layer, grids: Mapping[str, QuantizedArray]) -> str:
