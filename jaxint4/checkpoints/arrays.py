@@ -4,11 +4,15 @@ Orbax writes it. Reading goes straight to TensorStore, which holds the data: tha
 copy of the arrays, and trusts none of Orbax's own metadata.
 """
 
+import contextlib
+import logging
 import math
 import os
 import re
+import sys
+import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,6 +26,7 @@ from jaxint4.core.processes import is_leader
 
 _CHUNK_BYTES = 8 << 20  # a chunk is read whole, however little of it a process wants
 _READERS = 4
+_LAST_WRITE_SECONDS = 5
 
 
 def write(folder: Path, arrays: list[Any]) -> None:
@@ -33,7 +38,7 @@ def write(folder: Path, arrays: list[Any]) -> None:
     saving.use_compression = False  # it saves little here, and slows each load
     saving.storage_options.chunk_byte_size = _CHUNK_BYTES
     try:
-        with context:
+        with context, _failing_once():
             orbax.save(folder, arrays)
     except ValueError as error:  # TensorStore's, for whatever the system refused
         if not (code := re.search(r"OS error (\d+)|os_error_code='(\d+)", str(error))):
@@ -90,6 +95,31 @@ def read(
         if crc != sums[index]:
             raise ValueError(f"array {index} does not match its checksum.")
     return arrays
+
+
+@contextlib.contextmanager
+def _failing_once() -> Iterator[None]:
+    """Orbax's threads log each failure that they raise, and write on after the first.
+
+    TensorStore then prints a traceback for each write that finds its event loop closed.
+    """
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    log, before, hook = logging.getLogger("absl"), set(threading.enumerate()), sys.unraisablehook
+    log.addFilter(is_news)
+    sys.unraisablehook = lambda x: str(x.exc_value) == "Event loop is closed" or hook(x)
+    try:
+        yield
+    except Exception:
+        for thread in set(threading.enumerate()) - before:
+            if type(thread).__module__.startswith("orbax"):
+                thread.join(_LAST_WRITE_SECONDS)
+        raise
+    finally:
+        log.removeFilter(is_news)
+    sys.unraisablehook = hook  # only on success, since those writes can end at any time
 
 
 def _check_size(folder: Path, wanted: int) -> None:

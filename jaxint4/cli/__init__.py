@@ -1,5 +1,6 @@
 """The `jaxint4` command: one thin module for each subcommand."""
 
+import io
 import os
 import sys
 import warnings
@@ -32,6 +33,8 @@ for command in (quantize, convert, generate, chat, finetune, merge, evaluate, su
 
 def main() -> None:
     _keep_compiled_code()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding must not cost a result
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = _show_warning
     try:
         app()

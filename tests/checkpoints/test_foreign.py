@@ -156,7 +156,7 @@ def test_samples_are_written_back_bit_for_bit(samples, name, layout, tmp_path):
         (BNB, j4.NF4, ()),
     ],
 )
-def test_exports_hold_our_weights_exactly(float_model, layout, fmt, skip, tmp_path):
+def test_r15_exports_hold_our_weights_exactly(float_model, layout, fmt, skip, tmp_path):
     check_export(j4.quantize(float_model, fmt, skip=skip), tmp_path, layout)
 
 
@@ -166,7 +166,7 @@ def test_mixed_formats_each_get_a_scheme(float_model, tmp_path):
     assert len(config_of(tmp_path)["config_groups"]) == 2
 
 
-def test_act_order_and_zero_points_of_zero_survive_gptq(float_model, tmp_path):
+def test_r04_r13_r14_act_order_and_zero_points_of_zero_survive_gptq(float_model, tmp_path):
     def shuffle(_, weight):
         if not is_quantized(weight):
             return weight
@@ -195,7 +195,7 @@ def test_a_symmetric_model_is_still_so_after_awq(exported, tmp_path):
     assert config_of(tmp_path / "gptq")["sym"]
 
 
-def test_rows_that_end_inside_a_byte(make_checkpoint, tmp_path):
+def test_r01_rows_that_end_inside_a_byte(make_checkpoint, tmp_path):
     def narrow(found):
         for name in filter(lambda name: ".mlp." in name, found):
             found[name] = (found[name][:, :37] if "down" in name else found[name][:37]).copy()
@@ -309,7 +309,7 @@ def with_state(**changes):
         (BNB, with_state(blocksize=0), "blocksize"),
     ],
 )
-def test_bad_tensors_are_named(exported, layout, change, message):
+def test_r15_bad_tensors_are_named(exported, layout, change, message):
     edit(folder := exported(layout), {}, change)
     with pytest.raises(ValueError, match=message):
         j4.load(folder)

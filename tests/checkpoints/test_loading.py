@@ -1,4 +1,5 @@
 import json
+import weakref
 
 import huggingface_hub
 import jax
@@ -17,6 +18,21 @@ def test_quantizing_while_loading_equals_quantizing_afterwards(float_folder, flo
     skip = ["layers/0", "*/down_proj/*"]
     model = j4.load(float_folder, format=j4.NF4, skip=skip)
     jax.tree.map(np.testing.assert_array_equal, model, j4.quantize(float_model, j4.NF4, skip=skip))
+
+
+def test_r32_quantizing_while_loading_holds_one_float_layer_at_a_time(float_folder, monkeypatch):
+    held, counts, allocate = [], [], tensors.aligned_empty
+
+    def watch(shape, dtype):
+        counts.append(sum(memory() is not None for memory in held))
+        tensor = allocate(shape, dtype)
+        if len(shape) == 2 and shape != (259, 64):  # the embedding stays
+            held.append(weakref.ref(tensor.base))
+        return tensor
+
+    monkeypatch.setattr(tensors, "aligned_empty", watch)
+    j4.load(float_folder, format=j4.INT4)
+    assert len(held) == 14 and max(counts) <= 1
 
 
 def test_the_head_is_never_widened(float_folder):
@@ -51,7 +67,7 @@ def test_bad_tensors_are_named(make_checkpoint, edit, message, fmt):
         ({"dtype": jnp.int8}, "dtype must be"),
     ],
 )
-def test_bad_options_are_named(float_folder, options, message):
+def test_r12_bad_options_are_named(float_folder, options, message):
     with pytest.raises(ValueError, match=message):
         j4.load(float_folder, **options)
 

@@ -41,7 +41,7 @@ def write_adapter(float_folder, tmp_path):
         ({"r": 2, "rank_pattern": {"q_proj": 16}}, [2, 2]),
     ],
 )
-def test_the_multiplier_follows_the_config(write_adapter, changes, scales):
+def test_r18_the_multiplier_follows_the_config(write_adapter, changes, scales):
     model = j4.load(write_adapter(**changes))
     assert [float(x.q_proj.kernel.update()[0, 0]) / 16 for x in model.layers] == scales
 
@@ -74,6 +74,7 @@ def test_the_tokenizer_comes_from_the_base(write_adapter, tokenizer):
         (None, {"some_new_option": 1}, "some_new_option"),
         (None, {"r": 8}, r"has shape \(16, 64\)"),
         (None, {"lora_alpha": "32"}, "lora_alpha"),
+        (None, {"lora_alpha": None}, "lora_alpha"),
         (None, {"target_modules": ["q_proj", "v_proj"]}, "lacks.*v_proj.lora_A"),
         (None, {"target_modules": ["query"]}, "match none"),
         (
@@ -85,7 +86,7 @@ def test_the_tokenizer_comes_from_the_base(write_adapter, tokenizer):
         (lambda t: t.update({"base_model.model.lm_head.weight": np.ones((259, 64))}), {}, "table"),
     ],
 )
-def test_bad_adapters_are_named(write_adapter, edit, changes, message):
+def test_r19_bad_adapters_are_named(write_adapter, edit, changes, message):
     with pytest.raises(ValueError, match=message):
         j4.load(write_adapter(edit, **changes))
 

@@ -43,7 +43,7 @@ def check_resumed(model, name):
     assert np.linalg.norm(factors(model) - wanted) < 0.05 * np.linalg.norm(wanted - before)
 
 
-def test_a_model_in_every_format():
+def test_r17_a_model_in_every_format():
     model, expected = j4.load(NATIVE), json.loads((NATIVE / "expected.json").read_text())
     logits = jax.jit(lambda model, tokens: model(tokens))(model, jnp.array(expected["tokens"]))
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)

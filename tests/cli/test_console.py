@@ -1,4 +1,6 @@
+import io
 import json
+import sys
 
 import jax
 import pytest
@@ -21,3 +23,9 @@ def test_running_out_of_memory_is_one_line(run, float_folder, tmp_path, monkeypa
     monkeypatch.setattr(options, "load", load)
     status, _, err = run("convert", float_folder, tmp_path, "--layout=dense")
     assert status == 1 and err.splitlines()[-1].startswith("Error: There is not enough memory.")
+
+
+def test_a_result_survives_a_pipe_that_is_not_utf8(run, float_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("convert", float_folder, tmp_path / "é", "--layout=dense")[0] == 0
+    assert pipe.buffer.getvalue().endswith(rb"\xe9 (dense)" + b"\n")

@@ -55,7 +55,11 @@ class Settings:
         return value
 
     def number(self, key: str, default: float) -> float:
-        if type(value := self.get(key, default)) not in (int, float) or not abs(value) < 1e30:
+        """A null is refused, since nothing in the tensors could show the default to be wrong."""
+        if (
+            type(value := self.values.get(key, default)) not in (int, float)
+            or not abs(value) < 1e30
+        ):
             raise ValueError(f"{self.name} needs {key} to be a number, got {value!r}.")
         return float(value)
 
