@@ -16,6 +16,7 @@ from jax import Array
 from jaxint4.calibration import awq, solver
 from jaxint4.calibration.memory import release_freed
 from jaxint4.calibration.passes import outer_sum
+from jaxint4.calibration.recipes import check_options
 from jaxint4.calibration.solver import DAMPING, Damping, Grid, Solution, Statistics
 from jaxint4.calibration.text import Progress
 from jaxint4.calibration.traced_taps import Layer, Taps
@@ -26,11 +27,14 @@ from jaxint4.core.lora import is_lora
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees import map_weights, named_leaves, quantize
 
-METHODS = ("best", "gptq", "awq")
 MOST_BATCHES = 10_000
 _SWEEPS = 6  # of "best", at effort 1
 _MOST_BYTES = 2**30  # of statistics held at once, unless one layer needs more
 _FARTHEST = 0.5  # of a student's row from the teacher's, as a share of its length
+
+
+# X.T @ X, and X.T @ (the teacher's X - X).
+Sums = tuple[Array, Any]
 
 
 class Solved(NamedTuple):
@@ -70,9 +74,7 @@ def calibrate_tree(
     """
     if unknown := sorted(choice.keys() - {"skip", "include", "axes"}):
         raise TypeError(f"With fn=, calibrate does not take {', '.join(unknown)}.")
-    _check_options(method, effort)
-    if method == "awq" and smooth is False:
-        raise ValueError("awq is smoothing, so it cannot be turned off. Use another method.")
+    check_options(method, effort, smooth)
     batches = as_batches(data)
     nearest = quantize(tree, fmt, fn=fn, args=batches[0], **choice)
     grids = {
@@ -116,7 +118,7 @@ def solve_tree(
         teacher: Those weights are floats, or adapted with their grid's axes.
         keep_grids: Choose only the codes, and keep the scales and zero points.
     """
-    _check_options(method, effort)
+    check_options(method, effort, smooth)
     batches, taps, students = as_batches(batches), Taps(fn, teacher), dict(grids)
     arrays = [leaf for leaf in jax.tree.leaves((teacher, batches)) if isinstance(leaf, Array)]
     if any(len(array.devices()) > 1 for array in arrays):
@@ -164,13 +166,6 @@ def as_batches(data: Any) -> list[tuple[Any, ...]]:
     return batches
 
 
-def _check_options(method: str, effort: float) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(METHODS)}; got {method!r}.")
-    if not 0 < effort <= 16:
-        raise ValueError(f"effort must be above 0 and at most 16, got {effort}.")
-
-
 def _stages(
     layers: list[Layer], grids: Mapping[str, QuantizedArray], sweeps: int
 ) -> Iterator[list[Layer]]:
@@ -178,7 +173,7 @@ def _stages(
     stage: list[Layer] = []
     held = 0
     for layer in layers:
-        size = 8 * grids[layer[0]].inputs ** 2
+        size = 16 * grids[layer[0]].inputs ** 2
         if stage and (held + size > _MOST_BYTES or len(stage) >= len(layers) / sweeps):
             yield stage
             stage, held = [], 0
@@ -193,24 +188,27 @@ def _observe(
     students: Mapping[str, QuantizedArray],
     rounded: set[Layer],
     stage: list[Layer],
-) -> dict[Layer, tuple[Array, Array | None]]:
-    """Returns X.T @ X and X.T @ (the teacher's X - X), for each layer that ran."""
-    sums: dict[Layer, Any] = {}
-    for batch in batches:
+) -> dict[Layer, dict[int, Sums]]:
+    """Returns each layer's sums: once some layers are rounded, for each half of the data."""
+    sums: dict[Layer, dict[int, Sums]] = {}
+    for index, batch in enumerate(batches):
         ours = taps(batch, students, rounded, set(stage))
         theirs = taps(batch, students, (), set(stage)) if rounded else {}
-        for layer in stage:
-            if inputs := ours.pop(layer, None):
-                x, wanted = np.concatenate(inputs), None
-                if rounded:
-                    wanted = np.concatenate(theirs.pop(layer, []) or inputs)
-                    wanted = wanted if wanted.shape == x.shape else x  # it took another branch
-                sums[layer] = _add(sums.get(layer), x, wanted)
+        for layer in filter(ours.get, stage):
+            x, own = np.concatenate(ours.pop(layer)), sums.setdefault(layer, {})
+            if not rounded:
+                own[0] = _add(own.get(0), x, None)
+                continue
+            wanted = np.concatenate(theirs.pop(layer, []) or [x])
+            wanted = wanted if wanted.shape == x.shape else x  # it took another branch
+            pieces = np.array_split(np.stack([x, wanted]), 1 if len(batches) > 1 else 2, axis=1)
+            for half, piece in enumerate(pieces, 2 * index // len(batches)):
+                own[half] = _add(own.get(half), *piece)
     return sums
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _add(totals: Any, x: Array, wanted: Array | None) -> Any:
+def _add(totals: Sums | None, x: Array, wanted: Array | None) -> Sums:
     short, drift = x.astype(jnp.bfloat16), None
     if wanted is not None:
         miss, x = wanted.astype(jnp.float32) - x, x.astype(jnp.float32)
@@ -221,6 +219,29 @@ def _add(totals: Any, x: Array, wanted: Array | None) -> Any:
     return sums if totals is None else jax.tree.map(jnp.add, totals, sums)
 
 
+@jax.jit
+def _statistics(weight: Array, halves: list[Sums], damping: float | None) -> Statistics:
+    """Keeps as much of the correction for earlier layers as carries from one half to the other.
+
+    On few or like examples, the rest fits only those, and harms all others. Without `damping` it
+    is all kept: in a merge, what earlier layers miss is their update, not rounding's noise.
+    """
+    hessian, drift = jax.tree.map(lambda *sums: sum(sums), *halves)
+    if drift is None or (damping is not None and len(halves) == 1):
+        return Statistics(hessian)
+    if damping is None:
+        return Statistics(hessian, drift @ weight)
+    sides = [(own, missed @ weight) for own, missed in halves]
+    gain = cost = jnp.zeros(())
+    for (fitted, cross), (other, other_cross) in (sides, sides[::-1]):
+        lower = jnp.linalg.cholesky(solver.damped(fitted, damping))
+        change = jax.scipy.linalg.cho_solve((lower, True), cross) / jnp.diagonal(fitted).mean()
+        gain += (change * other_cross).sum()
+        cost += (change * (other @ change)).sum()
+    share = jnp.clip(jnp.nan_to_num(gain / cost), 0, 1)
+    return Statistics(hessian, share * (sides[0][1] + sides[1][1]))
+
+
 def _solve(
     weight: Array, sums: Any, grid: Grid, method: str, name: str, **options: Any
 ) -> Solution:
@@ -229,10 +250,10 @@ def _solve(
             quantize(weight, grid) if isinstance(grid, Format) else solver.nearest_on(weight, grid)
         )
         return Solution(nearest, 1.0, "no batch multiplies by it, so it was rounded to nearest")
-    hessian, drift = sums
+    damping = options["damping"].regression if isinstance(grid, Format) else None
+    seen = _statistics(weight, list(sums.values()), damping)
     if method == "awq" and isinstance(grid, Format):
-        return awq.solve_alone(weight, hessian, grid, name)
-    seen = Statistics(hessian, None if drift is None else drift @ weight)
+        return awq.solve_alone(weight, seen.hessian, grid, name)
     return solver.solve(weight, seen, grid, name=name, **options)
 
 

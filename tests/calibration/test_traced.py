@@ -46,7 +46,7 @@ def test_each_matrix_is_given_its_own_inputs():
 def test_the_methods_beat_nearest_on_held_out_inputs():
     options = {"fn": model, "effort": 0.5}
     errors = {"nearest": error(j4.quantize(TREE, fn=model, args=HELD_OUT))}
-    for method in traced.METHODS:
+    for method in ("best", "gptq", "awq"):
         with pytest.warns(UserWarning, match=r"experts\[2\]: no batch multiplies by it"):
             errors[method] = error(j4.calibrate(TREE, j4.INT4, iter(BATCHES), method, **options))
     assert errors["best"] < errors["gptq"] < errors["awq"] < 0.9 * errors["nearest"]
@@ -63,8 +63,17 @@ def test_adapted_teachers_are_solved_on_their_bases_grids():
     assert error(merged, teacher) < 0.7 * error(base, teacher)
 
 
+@pytest.mark.parametrize(("is_noise", "least", "most"), [(True, 0, 0.2), (False, 0.9, 1.001)])
+def test_only_a_correction_that_carries_over_is_kept(is_noise, least, most):
+    xs, noise = np.random.default_rng(1).normal(size=(2, 2, 48, 64)).astype(np.float32)
+    drifts = xs.mT @ (noise if is_noise else xs) / 10
+    seen = traced._statistics(TREE["left"], list(zip(xs.mT @ xs, drifts, strict=True)), 0.5)
+    share = np.linalg.norm(seen.cross) / np.linalg.norm(drifts.sum(0) @ TREE["left"])
+    assert least <= share <= most
+
+
 def test_statistics_are_held_a_stage_at_a_time(monkeypatch):
-    monkeypatch.setattr(traced, "_MOST_BYTES", 2 * 8 * 64 * 64)
+    monkeypatch.setattr(traced, "_MOST_BYTES", 2 * 16 * 64 * 64)
     grids = {"w": jax.eval_shape(lambda: j4.quantize(jnp.ones((5, 64, 8))))}
     stages = traced._stages([("w", position) for position in range(5)], grids, sweeps=1)
     assert list(map(len, stages)) == [2, 2, 1]
