@@ -25,6 +25,7 @@ from jaxint4.checkpoints.tensors import aligned_empty
 from jaxint4.core.processes import is_leader
 
 _CHUNK_BYTES = 8 << 20  # a chunk is read whole, however little of it a process wants
+_INDEX_BYTES = 1 << 30
 _READERS = 4
 _LAST_WRITE_SECONDS = 5
 
@@ -60,7 +61,9 @@ def read(
 
     _check_size(folder, sum(x.size * x.dtype.itemsize for x in outlines))
     base = {"driver": "file", "path": f"{folder / 'state'}/"}
-    store = ts.KvStore.open({"driver": "ocdbt", "base": base}).result()
+    # Without a cache, each array would decode the index of all the arrays again.
+    cache = ts.Context({"cache_pool": {"total_bytes_limit": _INDEX_BYTES}})
+    store = ts.KvStore.open({"driver": "ocdbt", "base": base}, context=cache).result()
 
     def opened(index: int) -> Any:
         spec, wanted = {"driver": "zarr3", "fill_missing_data_reads": False}, outlines[index]
@@ -73,7 +76,7 @@ def read(
         return found
 
     def in_memory(index: int) -> tuple[np.ndarray, int]:
-        array = aligned_empty(outlines[index].shape, outlines[index].dtype)
+        array = aligned_empty(outlines[index].shape, outlines[index].dtype, fresh=1 << 20)
         ts.array(array, copy=False, write=True).write(opened(index)).result()
         return array, zlib.crc32(checksums.memory_of(array))
 

@@ -3,6 +3,8 @@
 import glob
 import json
 import math
+import mmap
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,8 +85,12 @@ class Tensors:
         return TYPES[kind]
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, fresh: int = 32 << 20) -> np.ndarray:
+    """From `fresh` bytes on, it takes new pages all at once. Smaller arrays reuse freed memory."""
     size = math.prod(shape) * dtype.itemsize
+    if size >= fresh and sys.platform == "linux":  # NumPy's huge pages are slow to come by in a VM
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        return np.frombuffer(pages, dtype).reshape(shape)
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 

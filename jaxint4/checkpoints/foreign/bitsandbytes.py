@@ -25,7 +25,7 @@ _USUAL_BLOCK = 64  # older releases take none smaller
 _FP4 = np.float32([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / np.float32(12)
 LEVELS = {"nf4": NF4.levels, "fp4": (*_FP4.tolist(), *(0 - _FP4).tolist())}
 
-_SHIFTS = [4, 0, 12, 8, 20, 16, 28, 24]  # the high nibble of each byte comes first
+_SHIFTS = codes.in_sequence(4)
 _STORAGE = {"uint8": "U8", "bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 _KNOWN = """
     quant_method load_in_4bit _load_in_4bit bnb_4bit_quant_type bnb_4bit_use_double_quant
@@ -132,9 +132,14 @@ def _bytes(nibbles: np.ndarray) -> np.ndarray:
     return pairs[:, 0] << 4 | pairs[:, 1]
 
 
+def _swapped(words: Array) -> Array:
+    """Each byte's high nibble comes first. Shifts out of order take 4 times as long to compile."""
+    return words >> 4 & 0x0F0F0F0F | (words & 0x0F0F0F0F) << 4
+
+
 @functools.partial(jax.jit, static_argnames=("fmt", "inputs"))
 def _unpack(words: Array, scales: Array, fmt: Format, inputs: int) -> QuantizedArray:
-    values = codes.from_outputs_first(words, _SHIFTS)[:, :inputs]
+    values = codes.from_outputs_first(_swapped(words), _SHIFTS)[:, :inputs]
     return codes.assemble(values, scales.T, None, fmt)
 
 
@@ -186,4 +191,4 @@ def _blocks(module: str, weight: QuantizedArray) -> tuple[int, np.ndarray]:
 
 @jax.jit
 def _pack(weight: QuantizedArray) -> Array:
-    return codes.to_outputs_first(weight, _SHIFTS)
+    return _swapped(codes.to_outputs_first(weight, _SHIFTS))

@@ -11,7 +11,7 @@ from typing import Any
 MOST_NAMES = 16_384
 MOST_PATTERN_SECONDS = 5.0
 # Compiling writes each counted repeat out, and has no time limit.
-MOST_PATTERN_LENGTH, MOST_REPEATS = 4096, 100
+MOST_PATTERN_LENGTH, MOST_REPEATS = 4096, 1000
 _PLAIN = re.compile(r"[\w.]*")
 
 
