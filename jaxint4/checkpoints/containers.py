@@ -21,7 +21,8 @@ def in_containers(tree: Any, like: Any) -> Any:
     # Layers may share a variable, which an NNX state holds under one of their names.
     wanted = {}
     for leaf in named_leaves(like):
-        wanted[leaf.names[0]] = leaf.value
+        if leaf.value is not None:  # `partition` leaves variables that hold nothing
+            wanted[leaf.names[0]] = leaf.value
         if shared := [found.pop(name) for name in leaf.names if name in found]:
             found[leaf.names[0]] = shared[0]
     for name in [name for name in wanted if f"{name}/base" in found and name not in found]:
@@ -34,7 +35,7 @@ def in_containers(tree: Any, like: Any) -> Any:
         found[name] = dataclasses.replace(wanted[name], **parts)
     shapes = [{name: _shape(x) for name, x in side.items()} for side in (found, wanted)]
     check_shapes(shapes[0], shapes[1], "like")
-    return map_weights(lambda name, _: found[name], like)
+    return map_weights(lambda name, _: found.get(name), like)
 
 
 def _shape(value: Any) -> tuple[int, ...]:

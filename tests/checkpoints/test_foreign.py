@@ -182,7 +182,9 @@ def test_r04_r13_r14_act_order_and_zero_points_of_zero_survive_gptq(float_model,
         for name in filter(lambda name: name.endswith("qzeros"), found):
             found[name] = found[name] - 0x11111111
 
-    edit(tmp_path, {"checkpoint_format": "gptq"}, to_version_1)
+    edit(tmp_path, {"checkpoint_format": None})
+    np.testing.assert_equal(matrices(j4.load(tmp_path)), matrices(model))
+    edit(tmp_path, {"format": "gptq"}, to_version_1)
     np.testing.assert_equal(matrices(j4.load(tmp_path)), matrices(model))
     edit(tmp_path, {"desc_act": False})
     with pytest.raises(ValueError, match="shuffled"):

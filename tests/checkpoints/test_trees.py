@@ -56,6 +56,9 @@ def test_an_nnx_model_comes_back_from_its_abstract_float_form(tmp_path):
     assert_same(loaded, model)
     assert len(jax.tree.leaves(nnx.state(loaded, nnx.LoRAParam))) == 4
 
+    j4.save(halves := j4.partition(model), tmp_path, overwrite=True)
+    assert_same(j4.combine(*j4.load(tmp_path, like=halves)), model)
+
     j4.save(nnx.state(model), tmp_path, overwrite=True)
     assert_same(j4.load(tmp_path, like=model), model)
     with pytest.raises(ValueError, match="lacks an adapter's scale"):

@@ -139,6 +139,8 @@ def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
         # Readers disagree about a zero point of 0 in version 1, which only symmetric files lack.
         "checkpoint_format": "gptq" if symmetric else "gptq_v2",
     }
+    if not symmetric:  # under both its names, since its loss would move every weight, unnoticed
+        settings["format"] = "gptq_v2"
     if rules := skipping(floats):  # transformers reads only the list
         settings |= rules | {"modules_in_block_to_quantize": [list(layers)]}
 
