@@ -87,7 +87,7 @@ class Objective:
         leaves = list(self._frozen)
         for name, value in carried.items():
             leaves[self._places[name]] = value
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
     def _shared(self, model: Any) -> Any:
         """Flattening parts the variables that NNX layers share, and this joins them again."""

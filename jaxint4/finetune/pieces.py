@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import Literal
 
 from jaxint4.core.paths import path_name
+
+Var = Any  # a variable of a jaxpr
 
 
 class _Piece(NamedTuple):
@@ -79,18 +81,18 @@ def _plan(fn: Callable[..., Any], args: Any, donate: bool) -> Callable[[list[Any
         results, seen = [], set[Var]()
         for var in jaxpr.outvars:
             if isinstance(var, Literal):
-                results.append(jnp.asarray(var.val, var.aval.dtype))
+                results.append(jnp.asarray(var.val, getattr(var.aval, "dtype", None)))
             else:
                 results.append(jnp.copy(values[var]) if var in seen else values[var])
                 seen.add(var)
-        return structure.unflatten(results)
+        return jax.tree.unflatten(structure, results)
 
     return run
 
 
 def _cut(eqns: Sequence[Any], layer_of: dict[Var, str]) -> list[list[Any]]:
     """Groups equations by layer and by stage, in an order that they can run in."""
-    own: list[set[str]] = []
+    own: list[set[Any]] = []
     for eqn in eqns:  # arrays keep their layer; a scalar may be meant for all
         own.append({layer_of[var] for var in _variables(eqn.invars) if var in layer_of})
         if len(own[-1]) == 1:
@@ -116,7 +118,7 @@ def _donations(
     """The places of the spare inputs whose memory an output can take over."""
     room, places = collections.Counter(var.aval for var in outputs), []
     for place, var in enumerate(inputs):
-        if np.shape(var.aval) and room[var.aval] and is_spare(var):
+        if var.aval.shape and room[var.aval] and is_spare(var):
             room[var.aval] -= 1
             places.append(place)
     return tuple(places)
