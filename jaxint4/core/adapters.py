@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxint4.core import trees
 from jaxint4.core.array import is_quantized
+from jaxint4.core.calls import is_variable
 from jaxint4.core.lora import LoraArray, base_of, is_lora, split_axes
 from jaxint4.core.meshes import with_factors_placed
 from jaxint4.core.paths import Patterns, as_patterns, list_names, matches, path_name, select
@@ -125,8 +126,11 @@ def combine(trainable: Any, frozen: Any) -> Any:
 
 
 def with_dropout(tree: Any, key: Array) -> Any:
-    """Returns the tree for one training step: adapters that have dropout draw it from `key`."""
-    nodes, structure = jax.tree.flatten(tree, is_lora)
+    """Returns the tree for one training step: adapters that have dropout draw it from `key`.
+
+    An NNX model shares its variables with the result, so its statistics and streams advance.
+    """
+    nodes, structure = jax.tree.flatten(tree, lambda node: is_lora(node) or is_variable(node))
     dropping = [i for i, node in enumerate(nodes) if is_lora(node) and node.dropout]
     keys = jax.random.split(key, len(dropping))
     for index, i in enumerate(dropping):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxint4.core.array import QuantizedArray
+from jaxint4.core.array import QuantizedArray, is_quantized
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 _TRACED = (*_ARRAYS, QuantizedArray, jax.Ref)
@@ -49,14 +49,12 @@ def pack(tree: Any) -> Packed:
     arrays = all(issubclass(kind, _ARRAYS) for kind in set(map(type, leaves)))
     if arrays and len(set(map(id, leaves))) == len(leaves):
         return Packed(leaves, structure, None)
-    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
-    whole = (QuantizedArray, variable)
-    leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, whole))
+    leaves, structure = jax.tree.flatten(tree, lambda x: is_quantized(x) or is_variable(x))
     traced: list[Any] = []
     places: dict[int, int] = {}
     slots: list[int | _Fixed] = []
     for leaf in leaves:
-        if isinstance(leaf, variable):
+        if is_variable(leaf):
             slots.append(places.setdefault(id(leaf), len(traced)))
             if slots[-1] == len(traced):
                 traced.append(leaf)
@@ -75,6 +73,9 @@ def unbind(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]
         return inner, (*args, *fn.args), keywords | fn.keywords
     if not callable(fn):
         raise TypeError(f"fn must be a function or a callable module, got {type(fn).__name__}.")
+    linen = sys.modules.get("flax.linen")
+    if linen and isinstance(fn, linen.Module) and fn.scope is None:
+        raise TypeError("fn is a linen module, which cannot run by itself. Pass its apply.")
     if inspect.ismethod(fn) and _is_tree(fn.__self__):
         return fn.__func__, (fn.__self__,), {}
     return (operator.call, (fn,), {}) if _is_tree(fn) else (fn, (), {})
@@ -83,6 +84,22 @@ def unbind(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]
 def as_arguments(args: Any) -> tuple[Any, ...]:
     """A tuple is several arguments, and anything else is one."""
     return args if type(args) is tuple else (args,)
+
+
+def check_call(fn: Any, tree: Any, args: Any) -> None:
+    """Refuses the likely mistakes in `fn(tree, *args)`, which would fail deep inside a model."""
+    if any(bound is tree for bound in unbind(fn)[1]):
+        raise TypeError(
+            "fn is given the model as its first argument, so it must not be the model or be bound "
+            "to it. Pass a function such as lambda model, x: model(x)."
+        )
+    if isinstance(args, list):
+        raise TypeError("args is a tuple of fn's other arguments, as in args=(x,); got a list.")
+
+
+def is_variable(value: Any) -> bool:
+    """Whether it is an NNX variable. It never imports Flax."""
+    return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
 
 
 def _is_tree(value: Any) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxint4.core.array import is_quantized
-from jaxint4.core.calls import Packed, as_arguments, pack
+from jaxint4.core.calls import Packed, as_arguments, check_call, is_variable, pack
 from jaxint4.core.contractions import Usage, trace_usage
 from jaxint4.core.format import INT4, Format
 from jaxint4.core.lora import base_of, is_lora
@@ -100,6 +100,7 @@ def traced_axes(tree: Any, fn: Callable[..., Any] | None, args: Any) -> dict[str
         if as_arguments(args):
             raise ValueError("args are the arguments of fn, so they need fn= too.")
         return None
+    check_call(fn, tree, args)
     weights = {
         leaf.names[0]: leaf.value
         for leaf in named_leaves(tree)
@@ -159,6 +160,15 @@ def named_leaves(tree: Any) -> list[Leaf]:
         is_state = name.startswith(_STATE_COLLECTIONS) or bool(boxes and boxes.is_state(node))
         leaves.setdefault(key, Leaf([], value, is_state)).names.append(name)
     return list(leaves.values())
+
+
+def sharing_variables(tree: Any, original: Any) -> Any:
+    """Puts back the original's NNX variables where the values are its own, so that state is one."""
+
+    def choose(new: Any, old: Any) -> Any:
+        return old if is_variable(old) and new.get_raw_value() is old.get_raw_value() else new
+
+    return jax.tree.map(choose, tree, original, is_leaf=is_variable)
 
 
 def map_weights(fn: Callable[[str, Any], Any], tree: Any) -> Any:

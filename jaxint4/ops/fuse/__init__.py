@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxint4.core.calls import Packed, as_arguments, pack, unbind
+from jaxint4.core.calls import Packed, as_arguments, check_call, pack, unbind
 from jaxint4.core.stand_in import stand_in, tracing
 from jaxint4.core.trees import map_weights
 from jaxint4.ops.fuse import state
@@ -57,6 +57,7 @@ def weight_uses(tree: Any, fn: Callable[..., Any], args: Any = ()) -> dict[str, 
 
     Nothing is computed, so shapes can stand for arrays. A use within a loop is listed once.
     """
+    check_call(fn, tree, args)
     kernels = Kernels(quiet=True)
     jax.eval_shape(lambda packed: run(fn, packed, kernels), pack(((tree, *as_arguments(args)), {})))
     return kernels.uses
@@ -80,9 +81,7 @@ def run(fn: Callable[..., Any], packed: Packed, kernels: Kernels) -> Packed:
     replay = Replay(kernels, CONTROL | DERIVATIVES)
     outputs = replay(jaxpr, jax.tree.leaves(packed))
     # A weight that comes back whole stays as it is.
-    whole = [
-        value if isinstance(value, View) and value in replay.weights else None for value in outputs
-    ]
+    whole = list(map(replay.whole, outputs, jaxpr.outvars))
     rest = [None if view else value for view, value in zip(whole, outputs, strict=True)]
     pairs = zip(whole, replay.to_arrays(jaxpr, rest, "it is returned"), strict=True)
     returned = jax.tree.unflatten(

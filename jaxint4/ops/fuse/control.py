@@ -45,7 +45,7 @@ def _cond(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
 
 def _scan(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
     p, (start, end), passed = eqn.params, scan_operands(eqn), dict[int, int]()
-    carried = inputs[start:end]
+    carried, given = inputs[start:end], inputs[end:]
     for place, value in enumerate(inputs):
         if place >= end and isinstance(value, View) and len(value.indices[STACK]) != p["length"]:
             why = "it is scanned along an axis that is not a leading one"
@@ -63,7 +63,7 @@ def _scan(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
 
     xs = [sliced for sliced, _ in steps]
     carry, ys = lax.scan(body, _arrays(carried), xs, p["length"], p["reverse"], p["unroll"])
-    return [*_with_views(carry, carried), *_restore(ys, passed, inputs[end:])]
+    return [*_with_views(carry, carried), *_restore(ys, passed, given)]
 
 
 def _while(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:

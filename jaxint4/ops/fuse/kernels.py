@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxint4.core.array import is_quantized
 from jaxint4.core.lora import base_of, is_lora, matrix_axes
 from jaxint4.core.slow import warn_once
-from jaxint4.ops.fuse.views import ROWS, UnfusedError, View, view_of
+from jaxint4.ops.fuse.views import COLUMNS, ROWS, STACK, UnfusedError, View, pick, view_of
 from jaxint4.ops.matmul import explain, matmul
 from jaxint4.ops.product import Choice
 
@@ -118,6 +118,38 @@ class Kernels:
                 "Leave it out with skip=, or call fuse without strict."
             )
         self.uses.setdefault(name, []).append(use)
+
+
+def with_adapter(lora: Any) -> View:
+    """Views an adapter that is put together on a view of its base, as `nnx.merge` does."""
+    view, a, b = lora.base, lora.a, lora.b
+    if not (isinstance(view, View) and is_quantized(view.matrices) and _fits(view, a, b)):
+        raise UnfusedError("an adapter is put on it after it was moved")
+    stack, rows, columns = (index.ravel() for index in view.indices)
+    a, b = pick(a, np.argsort(rows), -2), pick(b, np.argsort(columns), -1)
+    count = [stack.size] if stack.size > 1 else []
+    factors = dataclasses.replace(lora, base=None, a=a, b=b)
+    factors = jax.tree.map(lambda x: x.reshape(*count, *x.shape[a.ndim - 2 :]), factors)
+    base = view.chosen(stack) if count else view.matrix(stack[0])
+    own = np.arange(stack.size, dtype=np.int32).reshape(view.indices[STACK].shape)
+    return dataclasses.replace(
+        view.with_index(STACK, own),
+        matrices=dataclasses.replace(factors, base=base),
+        extent=(stack.size, *view.extent[1:]),
+    )
+
+
+def _fits(view: View, a: Array, b: Array) -> bool:
+    """Whether a view holds whole matrices, one for each pair of factors and the same way up."""
+    sizes = math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1]
+    rows, columns = view.axes(ROWS), view.axes(COLUMNS)
+    return (
+        sizes == (view.indices[STACK].size, *view.extent[1:])
+        and view.is_whole(ROWS)
+        and view.is_whole(COLUMNS)
+        and view.fill is None
+        and not (rows and columns and max(columns) < min(rows))
+    )
 
 
 def _transposed(matrix: Any) -> Any:

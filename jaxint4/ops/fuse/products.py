@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -54,6 +53,10 @@ def contract(
     return group(y, found, *([label] for label in wanted))
 
 
+def is_wide_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2
+
+
 def _contracted_side(view: View, summed: Sequence[int], batch: Sequence[int]) -> int:
     for side, other in ((ROWS, COLUMNS), (COLUMNS, ROWS)):
         if {*view.axes(side)} <= {*summed} and {*view.axes(other)}.isdisjoint((*summed, *batch)):
@@ -65,9 +68,12 @@ def _multiplier(
     kernels: Kernels, view: View, side: int, dtype: np.dtype
 ) -> Callable[[Array, Any], Array]:
     """Returns `x[rows, size] @ matrix` for the part of a matrix that the view holds."""
+    if not is_wide_float(dtype):
+        raise UnfusedError(f"its product has type {dtype}")
     inputs, outputs = view.flat(side), view.flat(ROWS + COLUMNS - side)
 
     def multiply(x: Array, matrix: Any) -> Array:
+        x = x if is_wide_float(x.dtype) else x.astype(jnp.float32)  # counts, masks or float8
         if not view.is_whole(side):
             x = jnp.zeros((len(x), view.extent[side]), x.dtype).at[:, inputs].add(x)
         return pick(kernels.multiply(view.name, x, matrix, side, dtype), outputs, 1)
@@ -141,9 +147,7 @@ def decode(kernels: Kernels, view: View, aval: Any, why: str) -> Array:
     try:
         values = _looked_up(kernels, view, why)
     except UnfusedError as reason:
-        stack, matrices = view.flat(STACK), view.matrices
-        if view.extent[STACK] > 1:
-            matrices = jax.tree.map(lambda leaf: pick(leaf, stack, 0), matrices)
+        matrices = view.chosen(view.flat(STACK)) if view.extent[STACK] > 1 else view.matrices
         dense = kernels.dequantize(view.name, matrices, aval.dtype, str(reason))
         values = pick(pick(dense, view.flat(ROWS), -2), view.flat(COLUMNS), -1)
     return arrange(view, values.astype(aval.dtype))

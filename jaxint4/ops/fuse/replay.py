@@ -11,8 +11,8 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxint4.core.contractions import UNCHANGING
 from jaxint4.core.stand_in import stand_in_p
-from jaxint4.ops.fuse.kernels import Kernels
-from jaxint4.ops.fuse.products import PRODUCTS, decode
+from jaxint4.ops.fuse.kernels import Kernels, with_adapter
+from jaxint4.ops.fuse.products import PRODUCTS, decode, is_wide_float
 from jaxint4.ops.fuse.views import COLUMNS, MOVES, ROWS, UnfusedError, View
 
 
@@ -46,17 +46,25 @@ class Replay:
     def to_arrays(self, jaxpr: Any, outputs: Sequence[Any], why: str) -> list[Array]:
         return [self.dense(*pair, why) for pair in zip(outputs, jaxpr.outvars, strict=True)]
 
+    def whole(self, value: Any, variable: Any) -> View | None:
+        """The view of the weight that a value is, if any moves on the way have cancelled."""
+        if not isinstance(value, View):
+            return None
+        view = next(filter(value.is_same, self.weights), None)
+        return view if view and self.weights[view].dtype == variable.aval.dtype else None
+
     def bind(self, eqn: Any, inputs: Sequence[Array]) -> list[Array]:
         outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
         return outputs if eqn.primitive.multiple_results else [outputs]
 
     def _step(self, eqn: Any, inputs: list[Any]) -> list[Any]:
-        if eqn.primitive is stand_in_p:
+        has_views = any(isinstance(value, View) for value in inputs)
+        if eqn.primitive is stand_in_p and not has_views:
             weight = eqn.params["tree"].unflatten(inputs)
             view = self.kernels.view(eqn.params["name"], weight)
             self.weights[view] = weight
             return [view]
-        if not (any(isinstance(value, View) for value in inputs) or _reads_weights(eqn)):
+        if not (has_views or _reads_weights(eqn)):
             return self.bind(eqn, inputs)
         try:
             return self._fused(eqn, inputs)
@@ -69,12 +77,16 @@ class Replay:
         name = eqn.primitive.name
         if name in self.nested:
             return self.nested[name](self, eqn, inputs)
+        if eqn.primitive is stand_in_p:
+            return [with_adapter(eqn.params["tree"].unflatten(inputs))]
         if name in UNCHANGING:
             return [_unchanged(eqn, inputs[0])]
         if name not in MOVES and name not in PRODUCTS:
             raise UnfusedError(f"it is an operand of {name}")
-        if any(variable.aval.size == 0 for variable in (*eqn.invars, *eqn.outvars)):
-            return [jnp.zeros(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
+        if all(v.aval.size == 0 for v in eqn.outvars) or (
+            name in PRODUCTS and any(v.aval.size == 0 for v in eqn.invars)
+        ):
+            return list(map(_zeros, eqn.outvars))
         if name in MOVES:
             return list(map(self._settled, MOVES[name](eqn, *inputs), eqn.outvars))
         x, weight, *rest = inputs
@@ -88,18 +100,24 @@ class Replay:
 
     def _settled(self, view: View, variable: Any) -> Any:
         """Rows that are chosen at run time are decoded at once: they are a lookup."""
+        if variable.aval.size == 0:
+            return _zeros(variable)
         if any(isinstance(view.indices[side], Array) for side in (ROWS, COLUMNS)):
             return self.dense(view, variable, "several of its tables are indexed at once")
         return view
 
 
+def _zeros(variable: Any) -> Array:
+    return jnp.zeros(variable.aval.shape, variable.aval.dtype)
+
+
 def _unchanged(eqn: Any, view: View) -> View:
     dtype = eqn.outvars[0].aval.dtype
-    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+    if not is_wide_float(dtype):
         raise UnfusedError(f"it is cast to {dtype}")
     if eqn.primitive.name == "stop_gradient":
         return dataclasses.replace(view, matrices=lax.stop_gradient(view.matrices))
-    return dataclasses.replace(view) if eqn.primitive.name == "convert_element_type" else view
+    return view
 
 
 def _reads_weights(eqn: Any) -> bool:

@@ -1,18 +1,94 @@
 """Carrying what a function does to its NNX arguments out of a trace."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxint4.ops.fuse.views import View
 
 Path = tuple[Any, ...]
-Snapshot = dict[Path, tuple[Any, list[Any]]]
+
+
+class Snapshot(NamedTuple):
+    """Each piece of state by path, with the arrays that it holds; each module's attributes."""
+
+    state: dict[Path, tuple[Any, list[Any]]]
+    attributes: list[tuple[Any, dict[str, Any]]]
+
+
+class Changes(NamedTuple):
+    """What was done since a snapshot. A module goes by its place in the snapshot.
+
+    Attributes:
+        state: Each path that was set, its value, and the arrays that it held before.
+        assigned: Attributes that are now other objects, such as a new cache or a Python counter.
+    """
+
+    state: list[tuple[Path, Any, list[Any]]]
+    assigned: list[tuple[int, str, Any]]
+    deleted: list[tuple[int, str]]
 
 
 def snapshot(tree: Any) -> Snapshot:
-    """By path, each piece of NNX state and the arrays that it holds now."""
+    return Snapshot(_state(tree), [(module, _attributes(module)) for module in _modules(tree)])
+
+
+def changes(tree: Any, before: Snapshot) -> Changes:
+    state = [
+        (path, now, before.state.get(path, (None, []))[1])
+        for path, (now, _) in _state(tree).items()
+    ]
+    found = Changes([change for change in state if _differs(*change[1:])], [], [])
+    for place, (module, old) in enumerate(before.attributes):
+        now = _attributes(module)
+        found.deleted.extend((place, name) for name in old if name not in now)
+        found.assigned.extend(
+            (place, name, value)
+            for name, value in now.items()
+            if name not in old or (value is not old[name] and not _holds_arrays(value, old[name]))
+        )
+    return found
+
+
+def real(changed: Changes) -> Changes:
+    """Drops what one of Flax's transforms only handed back."""
+    state = [change for change in changed.state if _differs(*change[1:])]
+    for leaf in jax.tree.leaves((state, changed.assigned)):
+        if isinstance(leaf, View):
+            raise ValueError(
+                f"The function changes or moves {leaf.name}, which is quantized or adapted. "
+                "Fuse the loss alone, and take gradients and update outside it."
+            )
+    return changed._replace(state=[(path, now, []) for path, now, _ in state])
+
+
+def apply(tree: Any, changed: Changes) -> None:
+    if not any(changed):
+        return
+    from flax import nnx
+
+    modules = _modules(tree) if changed.assigned or changed.deleted else []
+    for place, name in changed.deleted:
+        vars(modules[place]).pop(name, None)  # a shared module comes twice
+    for place, name, value in changed.assigned:
+        is_data = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+        setattr(modules[place], name, nnx.data(value) if is_data else value)
+    nnx.update(_objects(tree), nnx.from_flat_state([change[:2] for change in changed.state]))
+
+
+def _differs(now: Any, old: list[Any]) -> bool:
+    return list(map(id, jax.tree.leaves(now))) != list(map(id, old))
+
+
+def _holds_arrays(now: Any, old: Any) -> bool:
+    """Whether only arrays were replaced, so that updating the state is enough."""
+    leaves, structure = jax.tree.flatten(now)
+    arrays = bool(leaves) and all(isinstance(leaf, jax.Array) for leaf in leaves)
+    return arrays and structure == jax.tree.structure(old)
+
+
+def _state(tree: Any) -> dict[Path, tuple[Any, list[Any]]]:
     if not (objects := _objects(tree)):
         return {}
     from flax import nnx
@@ -21,35 +97,21 @@ def snapshot(tree: Any) -> Snapshot:
     return {path: (value, jax.tree.leaves(value)) for path, value in state}
 
 
-def changes(tree: Any, before: Snapshot) -> list[tuple[Path, Any, list[Any]]]:
-    """Lists the state that was set since a snapshot, with the arrays that it held then."""
-    found = [
-        (path, now, before.get(path, (None, []))[1]) for path, (now, _) in snapshot(tree).items()
-    ]
-    return [(path, now, old) for path, now, old in found if _differs(now, old)]
+def _attributes(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if not name.startswith("_pytree__")}
 
 
-def real(changed: list[tuple[Path, Any, list[Any]]]) -> list[tuple[Path, Any]]:
-    """Drops what one of Flax's transforms only handed back."""
-    changed = [(path, now, old) for path, now, old in changed if _differs(now, old)]
-    for path, now, old in changed:
-        if any(isinstance(leaf, View) for leaf in (*old, *jax.tree.leaves(now))):
-            raise ValueError(
-                f"The function changes or moves {'/'.join(map(str, path[1:]))}, which is quantized "
-                "or adapted. Fuse the loss alone, and take gradients and update outside it."
-            )
-    return [(path, now) for path, now, _ in changed]
+def _modules(tree: Any) -> list[Any]:
+    """In the pytree's order, which is the same inside a trace and outside it."""
+    kind, found = getattr(sys.modules.get("flax.nnx"), "Pytree", ()), list[Any]()
 
+    def note(node: Any) -> bool:
+        if isinstance(node, kind):
+            found.append(node)
+        return False
 
-def _differs(now: Any, old: list[Any]) -> bool:
-    return list(map(id, jax.tree.leaves(now))) != list(map(id, old))
-
-
-def apply(tree: Any, changed: list[tuple[Path, Any]]) -> None:
-    if changed:
-        from flax import nnx
-
-        nnx.update(_objects(tree), nnx.from_flat_state(changed))
+    jax.tree.leaves(tree, is_leaf=note)
+    return found
 
 
 def _objects(tree: Any) -> list[Any]:

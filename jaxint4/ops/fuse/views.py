@@ -61,12 +61,24 @@ class View:
         """Whether an index is known to run once through all its values, in order."""
         return is_range(self.flat(role)) and self.indices[role].size == self.extent[role]
 
+    def is_same(self, other: "View") -> bool:
+        if self.matrices is not other.matrices:
+            return False
+        pairs = zip(self.indices, other.indices, strict=True)
+        return all(isinstance(a, np.ndarray) and np.array_equal(a, b) for a, b in pairs)
+
     def moved(self, move: Callable[[Index], Index]) -> "View":
         return dataclasses.replace(self, indices=tuple(map(move, self.indices)))
 
     def with_index(self, role: int, index: Index) -> "View":
         indices = (*self.indices[:role], index, *self.indices[role + 1 :])
         return dataclasses.replace(self, indices=indices)
+
+    def chosen(self, positions: Index) -> Any:
+        """Returns these matrices as a stack, still packed."""
+        if self.extent[STACK] == 1:
+            return jax.tree.map(lambda leaf: lax.broadcast(leaf, positions.shape), self.matrices)
+        return jax.tree.map(lambda leaf: pick(leaf, positions, 0), self.matrices)
 
     def matrix(self, position: Any) -> Any:
         """Returns one matrix of the stack, still packed."""
