@@ -7,7 +7,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxint4.checkpoints.loading import load, load_tokenizer
+from jaxint4.checkpoints import native
+from jaxint4.checkpoints.adapter import is_rounded
+from jaxint4.checkpoints.loading import base_of_adapter, load, load_tokenizer
 from jaxint4.checkpoints.source import locate
 from jaxint4.cli import formats, options
 from jaxint4.cli.answer import Cache
@@ -89,7 +91,9 @@ def summary(
         found = None
         if _reads_weights(name, sizes, weights, bool(reference or text)):
             rounding["format"] = rounding["format"] or (INT4 if is_float else None)
-            found = _diagnose(name, name if is_float else reference, text, rounding)
+            # Adapters are left out, so a float base is all that there is to round.
+            rounded = str(base_of_adapter(locate(name)) or name) if is_float else name
+            found = _diagnose(rounded, rounded if is_float else reference, text, rounding)
         title = page.public_name(name)
         page.write(page.render(title, sizes, found, is_float, text is None), report, force)
         note(f"Wrote {report}")
@@ -121,6 +125,8 @@ def _diagnose(name: str, original: str | None, text: Path | None, rounding: Any)
     from jaxint4.calibration.streaming import open_model
     from jaxint4.reports.diagnosis import diagnose
 
+    if original and is_rounded(locate(original, [native.MANIFEST])):
+        raise ValueError(f"--reference is the float original, but {original} is quantized.")
     tokens = None
     if text:
         tokenizer = load_tokenizer(name)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxint4.calibration import passes
 from jaxint4.calibration.text import write_text
+from jaxint4.core.activations import with_activations
 from jaxint4.core.array import is_quantized
 from jaxint4.models.decoder import Model, weight_shapes
 from jaxint4.reports import effects, rounding
@@ -22,6 +23,7 @@ from jaxint4.reports.findings import Damage, Diagnosis, gathered, ranked, sample
 WINDOW = 128
 _FEWEST_WINDOWS, _MOST_WINDOWS = 2, 8
 _WORK = 2**34  # parameters times windows: a large model reads less
+_NARROWING = 2**-8  # the most that a cast to bfloat16 changes a number
 
 _as_matrix = jax.jit(passes.as_matrix)
 
@@ -33,7 +35,9 @@ def of_model(
     measured: int,
     progress: Callable[[int, int], None],
 ) -> Diagnosis:
-    reference = check_models(model, original)[-1]
+    check_models(model, original)
+    # Rounded inputs magnify any change before them, so a stand-in for the original rounds none.
+    reference = original or with_activations(model, None)
     if (
         len({tuple(str(b.linear_shapes()) for b in m.config.blocks) for m in (model, reference)})
         > 1
@@ -50,9 +54,9 @@ def of_model(
     def changed(site: Site, theirs: Any) -> Any:
         ours, name = kernels.get(site), passes.kernel_path(*site)
         if ours is None or original is None:
-            return ours and rounding.rounded_again(name, ours)
+            return ours and rounding.simulated(name, ours)
         rounding.check_float(name, theirs)
-        return rounding.unfolded(_as_matrix(ours), _as_matrix(theirs)) if is_folded else ours
+        return rounding.unfolded(ours, _as_matrix(theirs)) if is_folded else ours
 
     if original is not None:
         _check_origin(model, original, next(iter(kernels)), changed)
@@ -67,7 +71,7 @@ def of_model(
     worst = {x.name: sites[x.name] for x in ranked(layers)[:measured]}
     steps = itertools.count(depth + 2, 2)
     kls, *whole = effects.measure(
-        model,
+        model if original else reference,
         reference,
         changed,
         [*worst.values()],
@@ -83,7 +87,7 @@ def of_model(
 def _norms_differ(model: Model, original: Model) -> bool:
     """Whether calibration changed more than the linear layers."""
     return any(
-        rounding.relative_error(getattr(ours, name), getattr(theirs, name)) > 0
+        rounding.relative_error(getattr(ours, name), getattr(theirs, name)) > _NARROWING
         for ours, theirs in zip(model.layers, original.layers, strict=True)
         for name in ours.config.norm_widths()
     )

@@ -15,6 +15,7 @@ from jaxint4.core import grids
 from jaxint4.core.array import QuantizedArray, is_quantized
 from jaxint4.core.format import Format
 from jaxint4.core.lora import is_lora
+from jaxint4.core.nearest import quantize_array
 
 GRIDS = (Format("int4"), Format("int4", symmetric=True), Format("nf4"), Format("fp4"))
 GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
@@ -96,20 +97,45 @@ def checked_error(name: str, changed: Any, original: Any) -> float:
     return error
 
 
-@jax.jit
-def unfolded(changed: Array, original: Array) -> Array:
+def unfolded(weight: QuantizedArray, original: Array) -> Array | QuantizedArray:
     """Undoes a scale for each input and each output, fitted by least squares.
 
     Calibration may fold such scales into neighbouring layers. They cancel in the whole model, but
     would pass for error in one layer alone.
     """
+    return _rounding_inputs_as(weight, *_unfolded(weight, original))
+
+
+@jax.jit
+def _unfolded(weight: QuantizedArray, original: Array) -> tuple[Array, Array]:
+    """Also returns what each input's row was multiplied by."""
+    changed, rows = weight.dequantize(jnp.float32), jnp.ones(len(original))
     for axis in (1, 0) * 3:
         overlap = (changed * original).sum(axis, keepdims=True)
         energy = (original * original).sum(axis, keepdims=True)
         # A channel that is mostly noise says nothing about its scale.
         is_known = overlap > jnp.sqrt(energy * (changed * changed).sum(axis, keepdims=True)) / 2
-        changed *= jnp.where(is_known, energy / overlap, 1)
-    return changed
+        factors = jnp.where(is_known, energy / overlap, 1)
+        changed, rows = changed * factors, rows * factors[:, 0] if axis else rows
+    return changed, rows
+
+
+def simulated(name: str, weight: QuantizedArray) -> Array | QuantizedArray:
+    """`rounded_again`, for a matrix whose products may round their inputs too."""
+    return _rounding_inputs_as(weight, rounded_again(name, weight), jnp.ones(weight.inputs))
+
+
+def _rounding_inputs_as(
+    weight: QuantizedArray, matrix: Array, factors: Array
+) -> Array | QuantizedArray:
+    """Returns the matrix, made to round its inputs times `factors` as `weight` rounds its own."""
+    fmt = weight.format
+    if not fmt.activations:
+        return matrix
+    # Only a quantized weight rounds its inputs, so this one takes a grid too fine to matter.
+    fine = Format("int8", 32, activations=fmt.activations, rotation=fmt.rotation)
+    factors = factors if weight.smoothing is None else factors * weight.smoothing
+    return dataclasses.replace(quantize_array(matrix / factors[:, None], fine), smoothing=factors)
 
 
 def rounded_again(name: str, weight: QuantizedArray) -> Array:

@@ -67,3 +67,20 @@ def test_bad_questions_stop_before_any_scoring(run, float_folder, tmp_path, text
     (path := tmp_path / "a.csv").write_text(text)
     status, _, err = run("evaluate", float_folder, path)
     assert status == 1 and message in err and "Scoring" not in err
+
+
+def test_a_report_finds_the_float_original(run, int4_folder, float_model, tmp_path, monkeypatch):
+    status, _, err = run(
+        "summary", int4_folder, "--report", tmp_path / "a.html", "--reference", int4_folder
+    )
+    assert status == 1 and "--reference is the float original" in err
+
+    def stop(model, reference, *_, **__):
+        raise ValueError(
+            f"{model.layers[0].q_proj.kernel} {reference.layers[0].q_proj.kernel.dtype}"
+        )
+
+    monkeypatch.setattr("jaxint4.reports.diagnosis.diagnose", stop)
+    j4.save(j4.add_lora(float_model, 1, layers="q_proj"), tmp_path / "peft", "peft")
+    err = run("summary", tmp_path / "peft", "--report", tmp_path / "a.html")[2]
+    assert err.endswith("int4 asymmetric, group 64) float16\n")

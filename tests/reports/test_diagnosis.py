@@ -64,6 +64,19 @@ def test_folded_scales_are_no_damage_and_outliers_show(found, float_model):
     assert outlier.name.startswith("layers/0/") and outlier.channels.argmax() == 7
 
 
+def test_rounded_inputs_count_after_smoothing_and_without_the_original(float_model):
+    model = j4.quantize(float_model, j4.Format(activations="int4"))
+    louder = edited(float_model, post_attention_layernorm=2, gate_proj=0.5, up_proj=0.5)
+    plain, folded, alone = (
+        diagnose(model, x, TOKENS, measured=1) for x in (float_model, louder, None)
+    )
+    assert folded.unfolded and not plain.unfolded
+    for found in (folded, alone):
+        assert found.layers[0].effect == pytest.approx(plain.layers[0].effect, rel=0.25)
+        sums = [sum(x.estimate for x in one.layers) for one in (found, plain)]
+        assert sums[0] == pytest.approx(sums[1], rel=0.15)
+
+
 def test_a_tree_is_ranked_by_its_output_and_not_its_weights():
     def fn(params, x):
         return x @ params["loud"]["kernel"] + 1e-3 * x @ params["quiet"]["kernel"]
