@@ -20,7 +20,7 @@ Activations = Annotated[
     formats.Activations | None, Option(help="Round each layer's inputs: W4A8, or W4A4 for study.")
 ]
 Rotate = Annotated[
-    bool, Option("--rotate", help="Store weights rotated: more faithful, but native layout only.")
+    bool, Option("--rotate", help="Store weights rotated: calibrates better; native layout only.")
 ]
 Skip = Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these float.")]
 Int8Head = Annotated[

@@ -141,7 +141,8 @@ def _calibrate(
         for path in TABLES
         if head and chosen.get(path) and (weight := getattr(original, path)) is not None
     }
-    nearest = streaming.rounded(original, pipeline.layer_formats(original, fmt, skip))
+    unrotated = dataclasses.replace(fmt, rotation=None)  # rotation can make plain rounding worse
+    nearest = streaming.rounded(original, pipeline.layer_formats(original, unrotated, skip))
     nearest = dataclasses.replace(nearest, **tables)
     if layout in packed.LAYOUTS:  # a layout that cannot hold the format refuses now
         packed.plan(streaming.with_blocks(nearest, tuple(nearest.layers)), layout)
