@@ -61,4 +61,4 @@ def chat(
 def _ask() -> str:
     if sys.stdin.isatty():
         note("> ", end="")
-    return (sys.stdin.readline() or "/exit").strip()
+    return (sys.stdin.readline() or "/exit").removeprefix("\ufeff").strip()

@@ -45,7 +45,8 @@ class Sampler:
         """Returns a function that is a pytree too, so that it can be an argument under `jit`."""
         if self.temperature == 0:
             return jax.tree_util.Partial(_likeliest)
-        return jax.tree_util.Partial(_draw, key, float(self.temperature), self.top_k, self.top_p)
+        top_k = self.top_k and min(self.top_k, 2**31 - 1)
+        return jax.tree_util.Partial(_draw, key, float(self.temperature), top_k, self.top_p)
 
 
 def check_count(value: object, name: str, least: int) -> None:

@@ -1,6 +1,7 @@
 """Text to tokens and back, with the model's chat template."""
 
 import functools
+import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ import tokenizers
 from jaxint4.models.files import Files
 
 Messages = Sequence[Mapping[str, Any]]
+MOST_TOKENS = 10_000_000
 
 
 class Tokenizer:
@@ -23,6 +25,7 @@ class Tokenizer:
         try:
             loaded = tokenizers.Tokenizer.from_str(text)
             loaded.padding = loaded.truncation = None
+            _check_ids(text)
             self._codec = loaded.compile()
         except ValueError as error:
             raise ValueError(f"tokenizer.json cannot be read: {error}") from error
@@ -113,9 +116,21 @@ class Tokenizer:
         )
 
 
+def _check_ids(text: str) -> None:
+    """The library fills a table as long as the largest id, which could take all the memory."""
+    if not re.search(rf":\s*[0-9]{{{len(str(MOST_TOKENS))}}}", text):  # far faster than parsing
+        return
+    described = json.loads(text)
+    vocab = described["model"]["vocab"]  # a list has no ids of its own
+    ids = [token["id"] for token in described.get("added_tokens") or ()]
+    ids += vocab.values() if isinstance(vocab, dict) else []
+    if (largest := max(ids, default=0)) >= MOST_TOKENS:
+        raise ValueError(f"it has the id {largest:,}, and the limit is {MOST_TOKENS:,} tokens.")
+
+
 def _spelling(name: str, token: str | dict[str, Any]) -> str:
     text = token.get("content") if isinstance(token, dict) else token
-    if not isinstance(text, str):
+    if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
         raise ValueError(f"tokenizer_config.json needs the content of {name} to be text.")
     return text
 

@@ -40,7 +40,7 @@ def test_generate_in_a_new_process(float_folder, int4_model, tokenizer, tmp_path
 
 def test_chat_remembers_until_cleared(run, float_folder):
     _, out, _ = run(
-        "chat", float_folder, "--max-new-tokens=4", "--json", stdin="a\n\na\n/clear\na\n"
+        "chat", float_folder, "--max-new-tokens=4", "--json", stdin="\ufeffa\r\n\na\n/clear\na\n"
     )
     first, second, third = map(json.loads, out.splitlines())
     assert second["prompt_tokens"] > first["prompt_tokens"] == third["prompt_tokens"]

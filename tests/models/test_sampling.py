@@ -17,6 +17,7 @@ ODDS = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
         (Sampler(0.5), ODDS**2),
         (Sampler(1.0, top_k=2), [0, 4, 0, 3, 0]),
         (Sampler(1.0, top_k=99), ODDS),
+        (Sampler(1.0, top_k=10**20), ODDS),
         (Sampler(1.0, top_p=0.8), [0, 4, 0, 3, 1.5]),
         (Sampler(1.0, top_k=2, top_p=0.5), [0, 1, 0, 0, 0]),
     ],

@@ -81,6 +81,7 @@ def test_loops_and_arithmetic_still_work_under_the_limits(tokenizer):
     [
         {"eos_token": {}},
         {"eos_token": {"content": 5}},
+        {"eos_token": "\ud800"},
         {"chat_template": 5},
         {"chat_template": [1]},
         {"chat_template": [{}]},
@@ -89,6 +90,15 @@ def test_loops_and_arithmetic_still_work_under_the_limits(tokenizer):
 def test_malformed_settings_are_named(float_model, settings):
     with pytest.raises(ValueError, match=f"tokenizer_config.json .*{next(iter(settings))}"):
         Tokenizer(float_model.files.with_json("tokenizer_config.json", settings))
+
+
+def test_a_huge_id_is_refused(float_model):
+    described = float_model.files.json("tokenizer.json")
+    described["model"]["vocab"]["a: 10000000,"] = 259
+    Tokenizer(float_model.files.with_json("tokenizer.json", described))
+    described["model"]["vocab"]["<0x41>"] = 10**7
+    with pytest.raises(ValueError, match=r"tokenizer\.json .* the limit is 10,000,000 tokens"):
+        Tokenizer(float_model.files.with_json("tokenizer.json", described))
 
 
 def test_unreadable_files_are_named():
