@@ -25,7 +25,7 @@ def aimed(tree: Any, solve: Callable[[Any], Any], share_of: Callable[[Any], floa
 
     Args:
         share_of: How much of the adapters' change a merged tree makes. NaN if they make none, or
-            if it is further from them than the base is, which no aim may lead to.
+            if its noise does more harm than dropping them would, which no aim may lead to.
     """
     best = solve(tree)
     multiple, share = 1.0, share_of(best)

@@ -32,6 +32,7 @@ from jaxint4.reports.evaluation import evaluate
 LEARNING_RATE = 5e-4
 _STEPS, _CHECKED = 16, 2
 _LEAST_CHANGE = 1e-6  # about twice the KL from the base, below which there is nothing to keep
+_HARMLESS_NOISE = 0.02  # on the same scale: 1% of perplexity
 
 
 def merge_model(
@@ -126,7 +127,8 @@ def _share_of_change(model: Model, tokens: np.ndarray) -> Callable[[Model], floa
 
     def share_of(merged: Model) -> float:
         wanted, made, missed = map(float, _changes(*zip(*ends, ending(merged), strict=True)))
-        return made / wanted if wanted > max(_LEAST_CHANGE, missed) else math.nan
+        is_sound = wanted > _LEAST_CHANGE and missed < max(wanted, _HARMLESS_NOISE)
+        return made / wanted if is_sound else math.nan
 
     return share_of
 
