@@ -87,11 +87,6 @@ def _write(tree: Any, folder: Path, layout: str) -> list[str]:
             warnings.warn(f"{notes[-1]}.", stacklevel=3)
         dense.write(tree, folder)
         return notes
-    if any(is_lora(leaf.value) for leaf in named_leaves(tree)):
-        raise ValueError(
-            f"The {layout} layout cannot hold adapters without quantizing the model again. These "
-            "hold it as it is: native, peft, dense. Or merge it first."
-        )
     export = packed.plan(tree, layout)
     for caution in export.cautions:
         warnings.warn(f"{caution}.", stacklevel=3)

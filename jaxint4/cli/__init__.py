@@ -53,7 +53,9 @@ def _fail(reason: str) -> NoReturn:
 
 def _keep_compiled_code() -> None:
     """Turns on JAX's persistent cache, unless the user has set it up already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    # Only a job's first process writes the cache, and processes that disagree on a hit can hang.
+    is_job = bool(os.environ.get("JAX_COORDINATOR_ADDRESS"))
+    if jax.config.jax_compilation_cache_dir is None and not is_job:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxint4"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

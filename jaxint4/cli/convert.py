@@ -11,7 +11,7 @@ from jaxint4.checkpoints import card as cards
 from jaxint4.checkpoints import native
 from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
-from jaxint4.checkpoints.foreign import packed
+from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.loading import base_of_adapter
 from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import Source, locate
@@ -50,6 +50,10 @@ def convert(
     model = options.load_model(name, dtype, adapter=adapter)
     card = cards.read(source.folder) or Card(str(base or source), _method(source, base))
     if text:
+        if layout in packed.LAYOUTS:  # a layout that cannot hold the model refuses before scoring
+            packed.plan(model, layout)
+        elif layout == "peft":
+            peft.adapters_of(model)
         original = options.load_model(reference) if reference else None
         with progress_bar(f"Scoring {text}") as progress:
             scores = evaluate(model, passages, original, max_tokens=_TOKENS, progress=progress)

@@ -352,6 +352,7 @@ def test_formats_suit_the_layout_and_its_servers(float_model, int4_model):
     assert format_for(BNB, config, j4.NF4) == j4.Format("nf4", 32)
     assert format_for("native", config, j4.NF4) == j4.NF4
     assert [format_for_merge(x, int4_model) for x in ("gptq", "awq")] == [SYMMETRIC, None]
+    assert format_for_merge("awq", j4.with_activations(int4_model, "int8")) == ASYMMETRIC
     for layout, options, message in [
         (BNB, {"insist": ["grid"]}, "grid to be nf4 or fp4, not int4"),
         ("awq", {"insist": ["group_size"]}, "group_size to be 32, not 64"),

@@ -59,3 +59,14 @@ def test_an_adapter_for_peft_names_a_base_that_others_can_load(run, int4_model, 
     config = json.loads((out / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["target_modules"]) == (str(base), ["q_proj"])
     assert not any(path.is_dir() for path in out.iterdir())
+
+
+def test_mistakes_end_before_the_long_work(run, float_folder, tmp_path):
+    (text := tmp_path / "a.txt").write_text("Some text.")
+    for layout in ("awq", "peft"):
+        status, _, err = run(
+            "convert", float_folder, tmp_path / "b", "--layout", layout, "--text", text
+        )
+        assert status == 1 and f"The {layout} layout" in err and "Scoring" not in err
+    status, _, err = run("generate", float_folder, "Hi", "--temperature=1", "--seed", 2**63)
+    assert status == 2 and "--seed" in err

@@ -85,7 +85,7 @@ def format_for_merge(layout: str, base: Model) -> Format | None:
     kernels = {x.names[0]: x.value for x in named_leaves(base) if x.names[0].endswith("kernel")}
     if turned := [p for p, w in kernels.items() if is_quantized(w) and w.smoothing is not None]:
         raise ValueError(f"The {layout} layout cannot hold the smoothing of {turned[0]}.")
-    formats = [kernel.format for kernel in kernels.values() if is_quantized(kernel)]
+    formats = [kernel.format.plain for kernel in kernels.values() if is_quantized(kernel)]
     floats = [path for path, kernel in kernels.items() if formats and not is_quantized(kernel)]
     return format_for(layout, base.config, statistics.mode(formats or [INT4]), skip=floats)
 

@@ -20,7 +20,7 @@ from jaxint4.checkpoints.source import Source
 from jaxint4.checkpoints.tensors import Tensors
 from jaxint4.core.array import is_quantized
 from jaxint4.core.format import Format
-from jaxint4.core.lora import base_of
+from jaxint4.core.lora import base_of, is_lora
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.decoder import TABLES, Model
 
@@ -109,6 +109,11 @@ def rounds_activations(weight: Any) -> bool:
 
 def plan(model: Model, layout: str) -> Export:
     """Returns how the layout holds the model, or raises and names the layouts that would."""
+    if any(is_lora(leaf.value) for leaf in named_leaves(model)):
+        raise ValueError(
+            f"The {layout} layout cannot hold adapters without quantizing the model again. These "
+            "hold it as it is: native, peft, dense. Or merge it first."
+        )
     try:
         return _plan(model, layout)
     except ValueError as error:
