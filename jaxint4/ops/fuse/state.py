@@ -46,7 +46,7 @@ def changes(tree: Any, before: Snapshot) -> Changes:
         found.assigned.extend(
             (place, name, value)
             for name, value in now.items()
-            if name not in old or (value is not old[name] and not _holds_arrays(value, old[name]))
+            if name not in old or (value is not old[name] and not _is_like(value, old[name]))
         )
     return found
 
@@ -81,11 +81,12 @@ def _differs(now: Any, old: list[Any]) -> bool:
     return list(map(id, jax.tree.leaves(now))) != list(map(id, old))
 
 
-def _holds_arrays(now: Any, old: Any) -> bool:
-    """Whether only arrays were replaced, so that updating the state is enough."""
-    leaves, structure = jax.tree.flatten(now)
-    arrays = bool(leaves) and all(isinstance(leaf, jax.Array) for leaf in leaves)
-    return arrays and structure == jax.tree.structure(old)
+def _is_like(now: Any, old: Any) -> bool:
+    """Whether at most arrays were replaced, so that updating the state is enough."""
+    if len({jax.tree.structure(now), jax.tree.structure(old)}) > 1:
+        return False
+    pairs = zip(jax.tree.leaves(now), jax.tree.leaves(old), strict=True)
+    return all(a is b or (isinstance(a, jax.Array) and isinstance(b, jax.Array)) for a, b in pairs)
 
 
 def _state(tree: Any) -> dict[Path, tuple[Any, list[Any]]]:
