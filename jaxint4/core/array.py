@@ -324,11 +324,11 @@ def from_matrix(matrix: Array, shape: tuple[int, ...], in_axes: tuple[int, ...])
 def to_groups(panels: Array, fmt: Format) -> Array:
     """[P, inputs, 64] -> [P, groups, group length, 64]; zeros fill a short last group."""
     length = fmt.group_length(panels.shape[1])
-    return packing.pad_axis(panels, 1, length).reshape(len(panels), -1, length, panels.shape[2])
+    return packing.pad_axis(panels, 1, length).reshape(len(panels), -1, length, PANEL)
 
 
 def from_groups(groups: Array, inputs: int) -> Array:
-    return groups.reshape(len(groups), -1, groups.shape[3])[:, :inputs]
+    return groups.reshape(len(groups), -1, PANEL)[:, :inputs]
 
 
 def over_stack(fn: Callable[..., Any], ndim: int) -> Callable[..., Any]:
