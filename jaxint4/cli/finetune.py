@@ -49,7 +49,9 @@ def finetune(
     ] = None,
     checkpoint_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 50,
     remat: Annotated[bool | None, Option(help="Recompute activations to save memory.")] = None,
-    seed: Annotated[int, Option(min=0, help="For the adapters' start, order and dropout.")] = 0,
+    seed: Annotated[
+        int, Option(min=0, max=2**63 - 1, help="For the adapters' start, order and dropout.")
+    ] = 0,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in OUT.")] = False,
     merge: Annotated[Path | None, Option(metavar="DIR", help="Write a merged model too.")] = None,
     force: Annotated[bool, Option("--force", help="Replace what OUT and DIR hold.")] = False,

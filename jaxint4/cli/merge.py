@@ -48,6 +48,8 @@ def merge(
     out, source = out.expanduser(), locate(name, [native.MANIFEST])
     check_apart(out, source.folder)
     check_destination(out, force)
+    if data is not None:  # reading it needs the model's tokenizer, but finding it does not
+        data.expanduser().stat()
     model = options.load_model(base or name, adapter=name if base else None, mesh=open_mesh(mesh))
     origin = locate(base) if base else base_of_adapter(source) or source
     check_apart(out, origin.folder)

@@ -5,11 +5,13 @@ Instead the solver flips the few codes that together move each layer's outputs a
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from jaxint4.calibration.text import Progress
 from jaxint4.checkpoints.checks import check_finite
+from jaxint4.checkpoints.foreign.packed import rounds_activations
 from jaxint4.core.format import Format
 from jaxint4.core.lora import is_lora
 from jaxint4.core.trees import named_leaves
@@ -50,7 +52,8 @@ def merge_lora(
         data: For a model, text like the training data: examples, batches, int[windows, time] or a
             file. With `fn`, a list of batches. Else a dict of each adapted weight's inputs.
         fn: Runs any other tree as `fn(tree, *batch)`, in linen, NNX or plain JAX. A batch is a
-            tuple of its other arguments, or the only one. It returns outputs, or better a loss.
+            tuple of its other arguments, or the only one. It returns outputs, or better a loss,
+            which may be the one that `Trainer` was given.
         method: "nearest" adds and rounds, which needs no data and erases most of a fine-tune.
             "dense" is a 16-bit merge: it adds, and leaves float weights.
         format: Another format for a model's quantized layers, or for all of a float model's.
@@ -73,6 +76,8 @@ def merge_lora(
     progress = progress or (lambda *_: None)
     if format and (method == "dense" or fn or not isinstance(model, Model)):
         raise ValueError("format is for a loaded model that stays quantized.")
+    if method == "dense" and any(rounds_activations(leaf.value) for leaf in leaves):
+        warnings.warn("Floats do not round their activations, as this model did.", stacklevel=2)
     compare: Callable[[], MergeReport] | None
     if isinstance(model, Model) and fn is None:
         options = format, held_out, windows, steps, seed, progress

@@ -1,5 +1,6 @@
 """Merging the adapters of any tree, by a function that runs it or by each weight's inputs."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,12 +13,13 @@ import numpy as np
 from jaxint4.calibration.text import Progress
 from jaxint4.calibration.traced import as_batches, solve_tree
 from jaxint4.core.adapters import without_lora
+from jaxint4.core.calls import check_call
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees import dequantize, is_float, map_weights, named_leaves
 from jaxint4.finetune.merge_aim import aimed
 from jaxint4.finetune.merge_report import MergeReport
 from jaxint4.finetune.merge_weight import DAMPING, grids_of, merge_weight
-from jaxint4.finetune.objective import set_to_evaluate
+from jaxint4.finetune.objective import options_for, set_to_evaluate
 from jaxint4.ops.fuse import fuse
 
 _ONE_IN, _MOST_SCORED = 8, 16  # batches are set aside for the report
@@ -38,6 +40,8 @@ def merge_tree(
         return _merged(tree, method, lambda name, w: merge_weight(name, w, inputs.get(name))), None
 
     fitted, scored, scored_on = _divided(data, held_out, is_needed=bool(grids))
+    check_call(fn, tree, ())
+    fn = _as_in_training(fn)
     run, unseen = fuse(fn), list[str]()
 
     def solve(teacher: Any) -> Any:
@@ -59,6 +63,16 @@ def merge_tree(
             stacklevel=3,
         )
     return merged, (lambda: _compare(run, tree, merged, scored, scored_on)) if scored else None
+
+
+def _as_in_training(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of the tree and one batch is called as `Trainer` calls it for a score."""
+    options = options_for(fn, jax.random.key(0), train=False)
+    others = [p for p in inspect.signature(fn).parameters.values() if p.name not in options]
+    kinds = [p.kind for p in others if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    if len(kinds) != 2 or inspect.Parameter.VAR_POSITIONAL in kinds:
+        return fn
+    return lambda tree, *batch: fn(tree, batch[0] if len(batch) == 1 else batch, **options)
 
 
 def _merged(tree: Any, method: str, merge: Callable[[str, Any], Any]) -> Any:

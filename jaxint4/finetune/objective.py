@@ -62,7 +62,6 @@ class Objective:
 
         self._is_own = loss is not None
         self._loss: Any = loss or functools.partial(next_token_loss, remat=remat)
-        self._takes = inspect.signature(self._loss).parameters.keys() & {"key", "train"}
         self._fused = fused
         self._score: Any = functools.partial(self._run, train=False)
         self._gradient: Any = functools.partial(self._differentiate, self._is_own and remat)
@@ -134,7 +133,7 @@ class Objective:
         if not train:
             set_to_evaluate(model)
         before = _by_path(model)
-        given = {n: v for n, v in {"key": key, "train": train}.items() if n in self._takes}
+        given = options_for(self._loss, key, train)
         result = (fuse(self._loss) if self._fused else self._loss)(model, batch, **given)
         score, returned = _parts(result)
         changed = {
@@ -142,6 +141,12 @@ class Objective:
         }
         changed |= _checked(returned, before)
         return score, {name: now for name, now in changed.items() if name in self._places}
+
+
+def options_for(loss: Callable[..., Any], key: Array, train: bool) -> dict[str, Any]:
+    """Those of `key` and `train` that a loss has parameters for."""
+    taken = inspect.signature(loss).parameters
+    return {name: value for name, value in {"key": key, "train": train}.items() if name in taken}
 
 
 def as_arrays(batch: Any) -> Any:
@@ -194,6 +199,7 @@ def _checked(returned: Any, before: dict[str, Any]) -> Carried:
     if odd := [n for n in found if n not in before or np.shape(found[n]) != np.shape(before[n])]:
         raise ValueError(
             f"The loss returned {list_names(odd)}, but the model has nothing of that path and "
-            "shape. Changed variables lie as in the model, such as {'batch_stats': ...}."
+            "shape. Changed variables lie as in the model, such as {'batch_stats': ...}. "
+            "A loss cannot return metrics."
         )
     return found

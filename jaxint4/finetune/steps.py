@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jax import Array
 
 from jaxint4.finetune import spread
 from jaxint4.finetune.loss import weighted_mean
-from jaxint4.finetune.objective import Carried, Objective
+from jaxint4.finetune.objective import Carried, Objective, Score
 from jaxint4.finetune.pieces import in_pieces
 from jaxint4.finetune.state import Record, State
 
@@ -63,6 +64,8 @@ class Steps:
             record["loss"] = weighted_mean(scores)
             record["gradient_norm"] = float(self._norm(total)) / weight
             _check_finite(now, record["loss"] + record["gradient_norm"])
+            if not any("loss" in earlier for earlier in now.history):
+                _check_first_step(scores, record["gradient_norm"])
         return Gathered(total, weight, carried, record)
 
     def apply(self, now: State, found: Gathered) -> State:
@@ -97,6 +100,22 @@ def _check_finite(now: State, number: float) -> None:
         raise Diverged(
             f"The loss or its gradient is NaN or infinite after step {now.step}, so training "
             "stopped. Lower the learning rate, or check the data."
+        )
+
+
+def _check_first_step(scores: list[Score], gradient_norm: float) -> None:
+    """Looks for the mistakes in a loss that would otherwise spoil a whole run unseen."""
+    for count in (float(score.weight) for score in scores):
+        if count and count < 1:
+            raise ValueError(
+                f"The loss's second result is {count:g}, which is no count. It weights the batch, "
+                "so it cannot be a metric such as accuracy. Return the mean alone."
+            )
+    if not gradient_norm:
+        warnings.warn(
+            "The first gradient is exactly zero, so the adapters may never train. The loss must "
+            "run the model that it is given, and not one that it closes over.",
+            stacklevel=6,
         )
 
 

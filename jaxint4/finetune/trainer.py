@@ -36,7 +36,7 @@ class Trainer:
 
     Args:
         model: A loaded model, an NNX model, linen's variables or any tree, after `add_lora`.
-        optimizer: Any Optax optimizer.
+        optimizer: Any Optax optimizer that needs no line search.
         loss: `loss(model, batch)` gives a mean, or a mean and the count that it is over, by which
             accumulated batches are weighted. After either it may return the variables that it
             changed, as linen's `apply` does with `mutable`; what it changes in an NNX model is
@@ -77,7 +77,7 @@ class Trainer:
         progress: bool | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        if not hasattr(optimizer, "update"):
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise TypeError("optimizer must be an Optax optimizer, such as optax.adamw(2e-4).")
         check_count(checkpoint_every, "checkpoint_every", least=1)
         check_count(1 if accumulate is None else accumulate, "accumulate", least=1)

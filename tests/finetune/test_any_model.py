@@ -205,3 +205,29 @@ def test_a_rotated_smoothed_base_trains_and_merges_as_its_dense_twin(activations
     assert reports[0].gain_kept > 0.85
     assert merged["up"]["kernel"].format == fmt
     np.testing.assert_array_equal(merged["up"]["kernel"].smoothing, base["up"]["kernel"].smoothing)
+
+
+def test_a_merge_calls_a_loss_as_training_does():
+    def loss(weight, batch, key, train=True):
+        x, y = batch
+        assert not train and key.shape == ()
+        return optax.squared_error(x @ weight, y).mean()
+
+    weight, reports = j4.add_lora(j4.quantize(X[0].T), 2), []
+    j4.merge_lora(weight, [(X[0], X[1, :, :16])], fn=loss, method="dense", report=reports.append)
+    wanted = np.square(X[0] @ weight.dequantize() - X[1, :, :16]).mean()
+    assert reports[0].merged_loss == pytest.approx(wanted, rel=1e-4)
+
+
+def test_a_loss_that_cannot_train_is_named_at_the_first_step():
+    tree, sgd = j4.add_lora({"kernel": jnp.ones((8, 8))}, 2), optax.sgd(0.1)
+    with pytest.raises(ValueError, match="metric such as accuracy"):
+        j4.Trainer(tree, sgd, lambda _, x: (x.mean(), (x > 0).mean())).fit(X[:1])
+    with pytest.warns(UserWarning, match="closes over"):
+        j4.Trainer(tree, sgd, lambda _, x: x.mean()).fit(X[:1])
+
+
+def test_a_dense_merge_says_that_inputs_are_no_longer_rounded():
+    weight = j4.add_lora(j4.with_activations(j4.quantize(X[0].T), "int8"), 2)
+    with pytest.warns(UserWarning, match="do not round their activations"):
+        j4.merge_lora(weight, method="dense")
