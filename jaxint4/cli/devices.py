@@ -40,3 +40,6 @@ def _join(address: str) -> None:
     if not jax.distributed.is_initialized():
         detection = "deactivate" if place else None
         jax.distributed.initialize(address, **place, cluster_detection_method=detection)
+    if jax.default_backend() == "cpu":
+        # A collective hangs there if one process compiled it and another took it from the cache.
+        jax.config.update("jax_enable_compilation_cache", False)

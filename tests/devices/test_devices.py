@@ -35,15 +35,18 @@ def test_four_devices():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def run_pair(*arguments):
+def run_pair(base, out, run):
     """Returns the second process's status. If it dies, the first is ended, as a scheduler would."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     job = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    # A user's own cache of compiled code must not hang the second job.
+    job["JAX_COMPILATION_CACHE_DIR"] = str(out / "compiled")
+    job["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     env = ON_CPU | job | {"JAX_NUM_PROCESSES": "2", "JAX_NUM_CPU_DEVICES": "1"}
     env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
-    command = [sys.executable, "-m", "tests.devices.worker", *map(str, arguments)]
+    command = [sys.executable, "-m", "tests.devices.worker", base, out, run]
     pair = [subprocess.Popen(command, cwd=ROOT, env=env | {"JAX_PROCESS_ID": i}) for i in "01"]
     try:
         return pair[1].wait(400) or pair[0].wait(60)
