@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxint4.core.format import INT4, Format
 from jaxint4.core.nearest import fake_quantize_array
-from jaxint4.core.trees import map_chosen
+from jaxint4.core.trees import map_chosen, sharing_variables
 
 
 def fake_quantize(tree: Any, fmt: Format = INT4, **selection: Any) -> Any:
@@ -25,4 +25,5 @@ def fake_quantize(tree: Any, fmt: Format = INT4, **selection: Any) -> Any:
         >>> jax.grad(lambda w: (fake_quantize(w) ** 2).sum())(weight).tolist()
         [0.0, 30.0, 8.0]
     """
-    return map_chosen(functools.partial(fake_quantize_array, fmt=fmt), tree, **selection)
+    rounded = map_chosen(functools.partial(fake_quantize_array, fmt=fmt), tree, **selection)
+    return sharing_variables(rounded, tree)  # so that a call updates the model's own statistics

@@ -50,6 +50,15 @@ def test_an_nnx_model_stays_trainable():
     np.testing.assert_allclose(gradients["kernel"][...][:, 0], x.sum(0), rtol=1e-5)
 
 
+def test_an_nnx_models_statistics_still_update():
+    rngs, x = nnx.Rngs(0), weights(4, 8)
+    model = nnx.Sequential(nnx.BatchNorm(8, momentum=0, rngs=rngs), nnx.Linear(8, 3, rngs=rngs))
+    kernel = np.array(model.layers[1].kernel[...])
+    fake_quantize(model)(x)
+    np.testing.assert_allclose(model.layers[0].mean[...], x.mean(0), rtol=1e-5)
+    np.testing.assert_array_equal(model.layers[1].kernel[...], kernel)
+
+
 def test_training_through_it_beats_rounding_afterwards():
     """Both runs take the same steps. Inputs are correlated, so codes can make up for each other."""
     x = np.float32(RANDOM.normal(size=(512, 8)) @ RANDOM.normal(size=(8, 64)))
