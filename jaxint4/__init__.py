@@ -12,6 +12,7 @@ from jaxint4.core.lora import LoraArray
 from jaxint4.core.meshes import make_mesh, shard
 from jaxint4.core.slow import SlowPathWarning
 from jaxint4.core.trees import dequantize, quantize
+from jaxint4.core.version import __version__ as __version__
 from jaxint4.ops.matmul import explain, matmul
 
 # Imported on first use, so that `import jaxint4` costs little more than `import jax`.

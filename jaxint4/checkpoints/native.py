@@ -21,13 +21,13 @@ from jaxint4.core.packing import default_layout
 from jaxint4.core.processes import is_leader
 from jaxint4.core.sharding import place, to_host
 from jaxint4.core.trees import map_weights, named_leaves
+from jaxint4.core.version import __version__
 from jaxint4.models.decoder import Model, default_dtype
 from jaxint4.models.files import parse_json
 
 MANIFEST = "jaxint4.json"
 ARRAYS = "jaxint4.orbax"
 VERSION = 2
-LIBRARY_VERSION = "0.1.0"  # as in pyproject.toml; a checkout that is not installed has no metadata
 MOST_MANIFEST_BYTES = 256 << 20
 _JSON_DEPTH = 4 * structure.MOST_DEPTH  # a dict takes three levels
 DTYPES = ("float32", "bfloat16", "float16")
@@ -82,7 +82,7 @@ def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None
     manifest = Manifest(kind, dtype, described, [(a.shape, a.dtype.name, crc) for a, crc in sums])
     if any(key in structure.ADDED for key in structure.keys_in(described)):
         version = VERSION
-    about = "jaxint4", version, LIBRARY_VERSION, manifest.checksum()
+    about = "jaxint4", version, __version__, manifest.checksum()
     text = json.dumps(dict(zip(_ABOUT, about, strict=True)) | vars(manifest))
 
     with _explained("This tree would not load again, so it is not saved"):

@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import shutil
-import tomllib
 from pathlib import Path
 
 import jax
@@ -34,8 +33,7 @@ def test_a_model_comes_back_whole(float_folder, tmp_path):
     files = filter(Path.is_file, tmp_path.rglob("*"))
     assert not any(bytes(tmp_path) in file.read_bytes() for file in files)
     manifest = json.loads((tmp_path / "jaxint4.json").read_text())
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert (manifest["version"], manifest["library_version"]) == (1, project["version"])
+    assert (manifest["version"], manifest["library_version"]) == (1, j4.__version__)
     with pytest.raises(ValueError, match="quantized already"):
         j4.load(tmp_path, format=j4.INT4)
 
