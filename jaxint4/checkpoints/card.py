@@ -18,6 +18,7 @@ from jaxint4.models.decoder import Model
 from jaxint4.models.files import parse_json
 
 NAMES = "README.md", "jaxint4-card.md"  # the second, where the first is someone else's
+SMOOTHED = ", smoothed"  # after a method's name
 _RECORD = "jaxint4: "
 _SEAL = "<!-- jaxint4 replaces this card only while it is unedited: {:08x} -->\n"
 
@@ -47,6 +48,11 @@ class Card:
             isinstance(name, str) and hasattr(x, "__float__") for name, x in self.quality.items()
         ):
             raise TypeError(f"A card's quality maps names to numbers; got {self.quality!r}.")
+
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether the method moved factors between neighbouring weights."""
+        return self.method == "awq" or (self.method or "").endswith(SMOOTHED)
 
 
 def render(card: Card, model: Model, layout: str, notes: Sequence[str] = ()) -> str:

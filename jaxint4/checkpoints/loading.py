@@ -160,6 +160,7 @@ def _load_peft(
     manifest = native.find_manifest(base)
     if (manifest and manifest.kind != "model") or (base != folder and peft.is_adapter(base)):
         raise ValueError(f"{base} holds an adapter or a plain tree, not a base.")
+    peft.check_basis(folder, settings, base)
     model = _load_model(base, dtype, fmt, **options)
     model = dataclasses.replace(model, files=peft.with_tokenizer(model.files, folder))
     return adapters.attach(model, peft.read(folder, settings, model))

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from typer import Argument, Option
 
-from jaxint4.checkpoints.card import Card
+from jaxint4.checkpoints.card import SMOOTHED, Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
 from jaxint4.checkpoints.foreign import packed
 from jaxint4.checkpoints.foreign.formats import format_for
@@ -109,14 +109,22 @@ def quantize(
         tokens = None if data is None else _read(data, name, prompt_column, completion_column)
         model, kl = _calibrate(name, fmt, head, globs, tokens, method, layout, settings)
     quality = {f"KL on {source}, held out": figures[method] for source, figures in kl.items()}
+    is_smoothed = method in ("best", "gptq") and _smooths(fmt, smooth)
+    card = Card(name, method + SMOOTHED * is_smoothed, quality)
     with progress_bar(f"Saving {out}"):
-        save(model, out, layout, overwrite=force, card=Card(name, method, quality))
+        save(model, out, layout, overwrite=force, card=card)
     if kl:
         from jaxint4.calibration.journal import clear
 
         clear(_stages(out))
     made = {"out": str(out), "layout": layout, "method": method}
     _report(model, fmt, made, kl, as_json)
+
+
+def _smooths(fmt: Format, asked: bool | None) -> bool:
+    from jaxint4.calibration.smoothing import is_wanted  # which other commands skip
+
+    return is_wanted(fmt, asked)
 
 
 def _calibrate(

@@ -120,3 +120,15 @@ def test_an_export_brings_a_base_that_exists_nowhere_else(int4_model, float_fold
     for ours, theirs in zip(named_leaves(model), named_leaves(again), strict=True):
         dense = (j4.dequantize(x.value, jnp.float32) for x in (ours, theirs))
         np.testing.assert_allclose(*dense, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["awq", "best, smoothed"])
+def test_an_adapter_of_the_float_model_is_refused_on_a_rescaled_copy(
+    write_adapter, float_folder, int4_model, tmp_path_factory, method
+):
+    base = tmp_path_factory.mktemp("rescaled")
+    j4.save(int4_model, base, card=j4.Card(float_folder, method))
+    with pytest.raises(ValueError, match="rescaled by awq or smoothing"):
+        j4.load(base, adapter=write_adapter())
+    own = j4.load(write_adapter(base_model_name_or_path=str(base)))
+    assert own.layers[0].q_proj.kernel.rank == 16

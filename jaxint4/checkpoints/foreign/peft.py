@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint4.checkpoints import dense
+from jaxint4.checkpoints import card, dense
 from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.names import module_name
@@ -72,6 +72,21 @@ def find_base(source: Source, settings: Settings) -> Source:
         return locate(name, revision=revision)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"The base of {source} is missing: {error} {advice}") from error
+
+
+def check_basis(source: Source, settings: Settings, base: Source) -> None:
+    """Refuses a base whose channels were rescaled from the model that the adapter names."""
+    made, named = card.read(base.folder), str(settings.get("base_model_name_or_path"))
+    if (
+        not (made and made.base and made.is_rescaled)
+        or Path(named).resolve() == base.folder.resolve()
+    ):
+        return
+    if Path(named).name == Path(made.base).name:
+        raise ValueError(
+            f"{source} was trained on {named}, and does not fit {base}, whose channels were "
+            "rescaled by awq or smoothing. Use a base from another method, or train on this one."
+        )
 
 
 def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArray]:
