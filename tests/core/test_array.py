@@ -50,7 +50,7 @@ def test_code_minus_eight_is_read():
 def test_float_code_runs_but_warns():
     weight, x = j4.quantize(TABLE), jnp.ones(150)
     j4.core.slow._warned.clear()
-    with pytest.warns(j4.SlowPathWarning, match="jaxint4.matmul"):
+    with pytest.warns(j4.SlowPathWarning, match="jaxint4.fuse"):
         np.testing.assert_array_equal(x @ weight, x @ j4.dequantize(weight))
 
 

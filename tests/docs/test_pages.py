@@ -50,6 +50,8 @@ def run(tmp_path, tmp_path_factory, stand_in):
             shutil.copytree(stand_in, tmp_path / name)  # a folder wins over a hub id
         settings = {
             "XDG_CACHE_HOME": str(tmp_path_factory.getbasetemp() / "cache"),
+            # Compiling is nearly all of the time. The README runs as users get it.
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": "0" if source == PAGES[0] else "1",
             "JAX_NUM_CPU_DEVICES": "4" if source.name == "devices.md" else "1",
         }
         done = subprocess.run(

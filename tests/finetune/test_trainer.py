@@ -57,7 +57,15 @@ def test_accumulation_is_weighted_and_a_partial_window_counts_r27(tree, edges):
     np.testing.assert_allclose(parts["bias"], whole["bias"], atol=1e-5)
 
 
-def test_a_resumed_run_ends_the_same_r28(int4_model, tmp_path):
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_resumed_run_ends_the_same_r28(int4_model, tmp_path, interruptible):
     """Across an epoch's end, with dropout and shuffling, and stopped by Ctrl-C."""
     model = j4.add_lora(int4_model, 4, dropout=0.1, layers=["v_proj", "down_proj"])
     rows = RNG.integers(3, 259, (7, 12), np.int32)
