@@ -20,9 +20,6 @@ from jaxint4.core.scales import read_scales
 from jaxint4.models.block import Block
 from jaxint4.models.decoder import Model
 
-# The logarithm of a factor for each scale and each norm's weight, by name, for each block.
-Gains = tuple[dict[str, Array], ...]
-
 LEARNING_RATE = 1e-3
 
 

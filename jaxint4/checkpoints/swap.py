@@ -60,6 +60,8 @@ def exchange(folder: Path, leaving: Sequence[str], coming: Sequence[str]) -> Non
     for name in coming:
         (new / name).rename(folder / name)
     _flush(folder)
+    if any(new.iterdir()):  # a stray file, such as .DS_Store, would make it look unfinished
+        new.rename(work / "stray")
 
 
 def _is_half_done(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -203,6 +204,8 @@ def _choose(
         if wanted.intersection(leaf.names) and skipped.isdisjoint(leaf.names)
     ]
     if dense := [leaf for leaf in chosen if not is_quantized(leaf.value)]:
+        if traced is not None:
+            _warn_of_untraced(leaves, wanted | skipped | traced.keys())
         return dense
     if chosen:
         raise ValueError("The weights are quantized already. Dequantize them to change the format.")
@@ -213,6 +216,20 @@ def _choose(
         f"There is nothing to quantize: no float array in the tree {cause}. "
         f"Choose weights with include=, from: {list_names(arrays)}."
     )
+
+
+def _warn_of_untraced(leaves: list[Leaf], known: set[str]) -> None:
+    """Names the layers that would have been quantized without `fn`."""
+    matrices = [x for x in leaves if is_float(x.value) and x.value.ndim == 2]
+    missed = [
+        x.names[0] for x in matrices if known.isdisjoint(x.names) and not is_quantized(x.value)
+    ]
+    if kernels := [name for name in missed if _last(name) == "kernel"]:
+        warnings.warn(
+            f"{list_names(kernels)}: left in float, since this call of fn never multiplies by them "
+            "as they are. Name them in include= or skip=.",
+            stacklevel=5,
+        )
 
 
 def contracted_axes(

@@ -7,9 +7,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxint4 as j4
+from jaxint4.checkpoints import native
 from jaxint4.checkpoints.folder import staged
 from jaxint4.checkpoints.source import locate
 
@@ -174,3 +176,11 @@ def test_what_a_killed_save_left_is_no_obstacle(float_model, tmp_path):
 def test_two_saves_at_once_do_not_mix(float_model, tmp_path):
     with staged(tmp_path, False), pytest.raises(FileExistsError, match="under way"):
         j4.save(float_model, tmp_path)
+
+
+def test_a_stray_file_among_the_new_ones_does_not_undo_a_save(tmp_path):
+    j4.save({"x": np.zeros(1)}, tmp_path)
+    with staged(tmp_path, overwrite=True) as staging:
+        native.write({"x": np.ones(1)}, staging)
+        (staging / ".DS_Store").touch()
+    assert j4.load(tmp_path)["x"].tolist() == [1]

@@ -158,3 +158,15 @@ def test_a_linen_model_runs_on_quantized_params(module, axes):
 def test_import_leaves_flax_alone():
     code = "import sys, jaxint4; sys.exit('flax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_kernel_that_the_trace_misses_is_named():
+    tree = {"used": {"kernel": WEIGHT}, "scaled": {"kernel": WEIGHT}}
+
+    def fn(tree, x):
+        return x @ tree["used"]["kernel"] + x @ jnp.tanh(tree["scaled"]["kernel"])
+
+    with pytest.warns(UserWarning, match="^scaled/kernel: left in float") as seen:
+        j4.quantize(tree, fn=fn, args=(jnp.ones(16),))
+        j4.quantize(tree, fn=fn, args=(jnp.ones(16),), skip="scaled")
+    assert [warning.filename for warning in seen] == [__file__]

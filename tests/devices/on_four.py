@@ -79,7 +79,7 @@ def test_a_product_and_its_gradient_move_only_packed_weights(sizes, by_inputs, l
     assert all(kind[0] == "u" or shape.count(",") == 1 for kind, shape in gathered)
 
 
-def test_a_split_never_cuts_a_group():
+def test_r03_a_split_never_cuts_a_group():
     whole = j4.quantize(normal(384, 128), j4.Format(group_size=128, symmetric=True))
     weight = j4.shard(whole, j4.make_mesh(model=2), by_inputs="*")
     assert weight.split == Split((), ("model",))
