@@ -33,7 +33,8 @@ print(
     f"Distance  KL {scores.kl:.3f} from the float model; {scores.top1_agreement:.0%} same choices"
 )
 
-# The answer above has paid for compiling, so this times decoding alone.
-tokens = generate_tokens(model, tokenizer, [tokenizer.encode(QUESTION)], 129, 0.0, stop_tokens=())
-times = [time.perf_counter() for _ in tokens]
+prompt = tokenizer.encode(QUESTION)
+for _ in range(2):  # the first run pays for compiling
+    tokens = generate_tokens(model, tokenizer, [prompt], 129, 0.0, stop_tokens=())
+    times = [time.perf_counter() for _ in tokens]
 print(f"Speed     {128 / (times[-1] - times[0]):.0f} tokens per second")

@@ -153,11 +153,13 @@ def _kernel_types(
     """The type of x and the product that the kernel gets: a new basis could overflow float16."""
     if weight.format.rotation is None and weight.smoothing is None:
         return dtype, product
-    if product.transposed and product.out_dtype == np.float16:
-        return dtype, dataclasses.replace(product, out_dtype=np.dtype(np.float32))
-    return np.dtype(
-        np.float32
-    ) if dtype == np.float16 and not product.transposed else dtype, product
+    if product.transposed:
+        return dtype, dataclasses.replace(product, out_dtype=_roomy(product.out_dtype))
+    return _roomy(dtype), product
+
+
+def _roomy(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
 def _rows(x: Array) -> Array:
