@@ -1,6 +1,6 @@
-"""What release 0.1.0 stored. Every later release must open it, so it is never written again.
+"""What each release stored. Every later release must open it, so it is never written again.
 
-`release-0.1.0/expected.safetensors` has what that release computed from the folders beside it.
+Each `expected.safetensors` has what that release computed from the folders beside it.
 """
 
 import json
@@ -104,3 +104,11 @@ def test_a_run_of_the_trainer_resumes(tmp_path):
     check_resumed(trainer.fit(list(jnp.cos(jnp.arange(256.0)).reshape(4, 2, 32))), "run")
     first = (STORED / "run" / "metrics.jsonl").read_text().splitlines()[0]
     assert trainer.history[1] == json.loads(first)
+
+
+@pytest.mark.parametrize("name", ["rotated", "w4a8", "smoothed"])
+def test_version_2_from_release_0_2_0_means_what_it_did(name):
+    folder = Path(__file__).parent / "release-0.2.0"
+    weight, wanted = j4.load(folder / "tree")[name], load_file(folder / "expected.safetensors")
+    np.testing.assert_allclose(j4.dequantize(weight), wanted[f"{name}.weight"], atol=1e-5)
+    np.testing.assert_allclose(j4.matmul(wanted["x"], weight), wanted[f"{name}.product"], atol=1e-4)
