@@ -101,7 +101,9 @@ def test_a_run_of_the_trainer_resumes(tmp_path):
     weight = j4.quantize(jnp.sin(jnp.arange(128.0)).reshape(32, 4), j4.NF4)
     tree = j4.add_lora({"kernel": weight}, 2, key=jax.random.key(0))
     trainer = j4.Trainer(tree, optax.adamw(0.02), loss, checkpoint_dir=folder)
-    check_resumed(trainer.fit(list(jnp.cos(jnp.arange(256.0)).reshape(4, 2, 32))), "run")
+    # Stored, since a resumed run checks their bits, and a cosine's last bit varies by version.
+    batches = load_file(STORED / "run-batches.safetensors")["batches"]
+    check_resumed(trainer.fit(list(batches)), "run")
     first = (STORED / "run" / "metrics.jsonl").read_text().splitlines()[0]
     assert trainer.history[1] == json.loads(first)
 
