@@ -131,3 +131,12 @@ def samples():
     if not (SHARED / "checkpoints").is_dir():
         pytest.skip("needs other tools' checkpoints: set JAXINT4_TEST_DATA")
     return SHARED / "checkpoints"
+
+
+def pytest_runtest_setup(item):
+    """Tests of whole workflows spend most of their time in LLVM. The kernels' tests optimize."""
+    import jax
+
+    if "JAX_DISABLE_MOST_OPTIMIZATIONS" not in os.environ:
+        workflows = "calibration", "checkpoints", "cli", "finetune", "fuse", "reports"
+        jax.config.update("jax_disable_most_optimizations", item.path.parent.name in workflows)
