@@ -26,8 +26,8 @@ import jaxint4 as j4
 from jaxint4.checkpoints import shards
 from jaxint4.core.array import is_quantized
 from jaxint4.core.trees import map_weights
+from jaxint4.generation.generate import generate_tokens
 from jaxint4.models.families import parse_config
-from jaxint4.models.generation import generate_tokens
 
 SYMMETRIC = j4.Format(symmetric=True)
 # Each name's layout, and the format of ours that it is timed beside.

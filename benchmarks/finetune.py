@@ -30,8 +30,8 @@ import jaxint4 as j4
 from jaxint4.core.adapters import without_lora
 from jaxint4.core.lora import is_lora
 from jaxint4.core.trees import named_leaves
-from jaxint4.finetune.batches import pack_all
-from jaxint4.finetune.examples import Example, split
+from jaxint4.data.batches import pack_all
+from jaxint4.data.examples import Example, split
 from jaxint4.finetune.loss import in_training_dtype, mean_loss
 
 PEER = Path(__file__).parent / "peers" / "finetune.py"

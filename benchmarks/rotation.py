@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 import jaxint4 as j4
-from jaxint4.models.decoding import decode
-from jaxint4.models.sampling import Sampler
+from jaxint4.generation.decoding import decode
+from jaxint4.generation.sampling import Sampler
 
 ROUNDS, STEPS, PROMPT = 8, 32, 512
 

@@ -4,7 +4,7 @@ import tempfile
 import time
 
 import jaxint4 as j4
-from jaxint4.models.generation import generate_tokens
+from jaxint4.generation.generate import generate_tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue? Answer in two sentences."

@@ -23,24 +23,24 @@ _LAZY = {
     "Int4Dense": "jaxint4.nn.nnx:Int4Dense",
     "linen": "jaxint4.nn.linen",
     "Model": "jaxint4.models.decoder:Model",
-    "Tokenizer": "jaxint4.models.tokenizer:Tokenizer",
+    "Tokenizer": "jaxint4.data.tokenizer:Tokenizer",
     "calibrate": "jaxint4.calibration.pipeline:calibrate",
     "evaluate": "jaxint4.reports.evaluation:evaluate",
-    "generate": "jaxint4.models.generation:generate",
-    "stream": "jaxint4.models.generation:stream",
+    "generate": "jaxint4.generation.generate:generate",
+    "stream": "jaxint4.generation.generate:stream",
     "load": "jaxint4.checkpoints.loading:load",
     "load_tokenizer": "jaxint4.checkpoints.loading:load_tokenizer",
     "save": "jaxint4.checkpoints.saving:save",
     "save_adapter": "jaxint4.checkpoints.saving:save_adapter",
     "merge_lora": "jaxint4.finetune.merge:merge_lora",
     "Trainer": "jaxint4.finetune.trainer:Trainer",
-    "Batches": "jaxint4.finetune.batches:Batches",
-    "read_examples": "jaxint4.finetune.examples:read_examples",
+    "Batches": "jaxint4.data.batches:Batches",
+    "read_examples": "jaxint4.data.examples:read_examples",
     "next_token_loss": "jaxint4.finetune.loss:next_token_loss",
     "summary": "jaxint4.reports.summary:summary",
     "fuse": "jaxint4.ops.fuse:fuse",
     "weight_uses": "jaxint4.ops.fuse:weight_uses",
-    "Memory": "jaxint4.models.prefill:Memory",
+    "Memory": "jaxint4.generation.prefill:Memory",
     "diagnose": "jaxint4.reports.diagnosis:diagnose",
     "report": "jaxint4.reports.page:report",
     "exact_match": "jaxint4.reports.answers:exact_match",
@@ -53,15 +53,15 @@ if TYPE_CHECKING:
     from jaxint4.checkpoints.loading import load, load_tokenizer
     from jaxint4.checkpoints.saving import save, save_adapter
     from jaxint4.core.variables import Frozen
-    from jaxint4.finetune.batches import Batches
-    from jaxint4.finetune.examples import read_examples
+    from jaxint4.data.batches import Batches
+    from jaxint4.data.examples import read_examples
+    from jaxint4.data.tokenizer import Tokenizer
     from jaxint4.finetune.loss import next_token_loss
     from jaxint4.finetune.merge import merge_lora
     from jaxint4.finetune.trainer import Trainer
+    from jaxint4.generation.generate import generate, stream
+    from jaxint4.generation.prefill import Memory
     from jaxint4.models.decoder import Model
-    from jaxint4.models.generation import generate, stream
-    from jaxint4.models.prefill import Memory
-    from jaxint4.models.tokenizer import Tokenizer
     from jaxint4.nn import linen
     from jaxint4.nn.nnx import Int4Dense
     from jaxint4.ops.fuse import fuse, weight_uses

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 
 import jaxint4 as j4
 from benchmarks.accelerator.cases import FORMATS
+from jaxint4.generation.decoding import decode
+from jaxint4.generation.sampling import Sampler
 from jaxint4.models.config import Attention, BlockConfig, Config
 from jaxint4.models.decoder import build_model
-from jaxint4.models.decoding import decode
 from jaxint4.models.rope import Rope
-from jaxint4.models.sampling import Sampler
 
 BLOCK = BlockConfig(4096, 14336, Attention(32, 8, 128, 128**-0.5, Rope(5e5)))
 LLAMA_8B = Config("llama", vocab=128256, context=8192, blocks=(BLOCK,) * 32)

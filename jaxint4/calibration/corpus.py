@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxint4.calibration.text import Progress, write_text
+from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.decoder import Model
-from jaxint4.models.tokenizer import Tokenizer
 
 WINDOW = 512
 HELD_OUT = 4  # windows of each source

@@ -33,12 +33,12 @@ from jaxint4.calibration.text import Progress
 from jaxint4.checkpoints.adapter import fingerprint
 from jaxint4.checkpoints.loading import choose_formats
 from jaxint4.checkpoints.source import Location
+from jaxint4.core.checks import check_count
 from jaxint4.core.format import INT4, Format
 from jaxint4.core.paths import Patterns
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.block import Block
 from jaxint4.models.decoder import Model, build_model, weight_shapes
-from jaxint4.models.sampling import check_count
 
 _MOST_WEIGHTS_IN_8_BITS = 2_000_000_000
 _STAGES_VERSION = 2  # raised when a change makes saved stages unfit to resume from

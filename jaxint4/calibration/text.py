@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint4.calibration import openings
+from jaxint4.data.tokenizer import Tokenizer
+from jaxint4.generation.decoding import decode
+from jaxint4.generation.sampling import Sampler
 from jaxint4.models.decoder import Model
-from jaxint4.models.decoding import decode
-from jaxint4.models.sampling import Sampler
-from jaxint4.models.tokenizer import Tokenizer
 
 Progress = Callable[[int, int], None]
 

@@ -21,9 +21,9 @@ from jaxint4.core.format import Format
 from jaxint4.core.meshes import check_mesh, place_weight, shard, warn_of_copies
 from jaxint4.core.paths import Patterns, select
 from jaxint4.core.trees import map_weights, quantize
+from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.decoder import TABLES, Model, build_model, default_dtype, weight_shapes
 from jaxint4.models.families import parse_config
-from jaxint4.models.tokenizer import Tokenizer
 
 
 def load(

@@ -8,11 +8,11 @@ from typer import Option
 
 from jaxint4.cli.console import note, show, show_json
 from jaxint4.core.activations import with_activations
+from jaxint4.data.tokenizer import Tokenizer
+from jaxint4.generation.decoding import LONGEST_BURST
+from jaxint4.generation.generate import generate_tokens
 from jaxint4.models.cache import CacheType
 from jaxint4.models.decoder import Model
-from jaxint4.models.decoding import LONGEST_BURST
-from jaxint4.models.generation import generate_tokens
-from jaxint4.models.tokenizer import Tokenizer
 
 Cache = Annotated[
     CacheType | None,

@@ -9,9 +9,10 @@ from jaxint4.cli import options
 from jaxint4.cli.answer import Activations, Cache, answer, rounding
 from jaxint4.cli.console import note
 from jaxint4.cli.devices import MeshSizes, open_mesh
-from jaxint4.models.generation import encode_prompt
-from jaxint4.models.prefill import Memory
-from jaxint4.models.sampling import Sampler, check_count
+from jaxint4.core.checks import check_count
+from jaxint4.generation.generate import encode_prompt
+from jaxint4.generation.prefill import Memory
+from jaxint4.generation.sampling import Sampler
 
 
 def chat(

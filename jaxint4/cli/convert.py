@@ -17,7 +17,7 @@ from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import Source, locate
 from jaxint4.cli import options
 from jaxint4.cli.console import progress_bar, show, show_json
-from jaxint4.reports.corpus import open_text
+from jaxint4.data.windows import open_text
 from jaxint4.reports.evaluation import evaluate
 
 _TOKENS = 16384  # of the text that the model card's figures are measured on

@@ -12,8 +12,9 @@ from jaxint4.cli.answer import Cache
 from jaxint4.cli.console import progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.cli.questions import check_prompts, holds_rows, read_table
-from jaxint4.finetune.readers import ROW_SUFFIXES
-from jaxint4.reports import corpus, evaluation
+from jaxint4.data import windows
+from jaxint4.data.readers import ROW_SUFFIXES
+from jaxint4.reports import evaluation
 from jaxint4.reports.answers import exact_match
 from jaxint4.reports.evaluation_text import as_text
 
@@ -51,13 +52,13 @@ def evaluate(
     files = {
         path: read_table(path, columns, max_prompts, tokenizer)
         if path in tables
-        else (corpus.open_text(path), [])
+        else (windows.open_text(path), [])
         for path in paths
     }
     if reference is not None:
         other = load_tokenizer(reference)
         for text, _ in files.values():
-            corpus.check_same_tokens(tokenizer, other, text)
+            windows.check_same_tokens(tokenizer, other, text)
     devices = open_mesh(mesh)
     model = options.load_model(name, dtype, adapter=adapter, mesh=devices)
     original = None if reference is None else options.load_model(reference, dtype, mesh=devices)

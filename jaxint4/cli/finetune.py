@@ -17,10 +17,10 @@ from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.cli.merge import length_limit, merge_into
 from jaxint4.core.adapters import add_lora
 from jaxint4.core.format import NF4
-from jaxint4.finetune.batches import Batches, pack_all
-from jaxint4.finetune.examples import read_examples, split
+from jaxint4.data.batches import Batches, pack_all
+from jaxint4.data.examples import read_examples, split
+from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.finetune.run_folder import CHECKPOINTS, newest_checkpoint
-from jaxint4.models.tokenizer import Tokenizer
 
 
 def finetune(

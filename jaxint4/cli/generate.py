@@ -7,9 +7,10 @@ from typer import Argument, Option
 from jaxint4.cli import options
 from jaxint4.cli.answer import Activations, Cache, answer, rounding
 from jaxint4.cli.devices import MeshSizes, open_mesh
-from jaxint4.models.generation import Prompt, encode_prompt
-from jaxint4.models.sampling import Sampler, check_count
-from jaxint4.models.tokenizer import Tokenizer
+from jaxint4.core.checks import check_count
+from jaxint4.data.tokenizer import Tokenizer
+from jaxint4.generation.generate import Prompt, encode_prompt
+from jaxint4.generation.sampling import Sampler
 
 
 def generate(

@@ -16,11 +16,11 @@ from jaxint4.cli import options
 from jaxint4.cli.console import note, progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.core.adapters import without_lora
-from jaxint4.finetune.examples import MAX_LENGTH, read_examples
+from jaxint4.data.examples import MAX_LENGTH, read_examples
+from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.decoder import Model
 from jaxint4.models.families import parse_config
 from jaxint4.models.files import Files
-from jaxint4.models.tokenizer import Tokenizer
 
 
 def merge(

@@ -173,7 +173,7 @@ def _calibrate(
 
 def _read(path: Path, name: str, *columns: str | None) -> np.ndarray:
     """Returns the file's tokens. Of a long file, passages from all over it."""
-    from jaxint4.finetune.readers import read_rows
+    from jaxint4.data.readers import read_rows
 
     tokenizer, passages = load_tokenizer(name), list[Any]()
     for row in read_rows(path, *columns):

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxint4.finetune.readers import ROW_SUFFIXES, iter_rows
-from jaxint4.finetune.rows import Row, columns_of
+from jaxint4.data.readers import ROW_SUFFIXES, iter_rows
+from jaxint4.data.rows import Row, columns_of
+from jaxint4.data.tokenizer import Tokenizer
+from jaxint4.data.windows import Reread, Text
+from jaxint4.generation.generate import Prompt, encode_prompt
 from jaxint4.models.decoder import Model
-from jaxint4.models.generation import Prompt, encode_prompt
-from jaxint4.models.tokenizer import Tokenizer
-from jaxint4.reports.corpus import Reread, Text
 
 
 class Question(NamedTuple):

@@ -15,7 +15,7 @@ from jaxint4.cli import formats, options
 from jaxint4.cli.answer import Cache
 from jaxint4.cli.console import note, progress_bar, show, show_json
 from jaxint4.core.format import INT4
-from jaxint4.reports import corpus
+from jaxint4.data import windows
 from jaxint4.reports.findings import Diagnosis
 from jaxint4.reports.outline import has_weights, read_outline
 from jaxint4.reports.platforms import Platform
@@ -130,8 +130,8 @@ def _diagnose(name: str, original: str | None, text: Path | None, rounding: Any)
     tokens = None
     if text:
         tokenizer = load_tokenizer(name)
-        parts = corpus.encode_pieces(tokenizer, corpus.open_text(text).pieces)
-        ids = itertools.chain(corpus.start_tokens(tokenizer), itertools.chain.from_iterable(parts))
+        parts = windows.encode_pieces(tokenizer, windows.open_text(text).pieces)
+        ids = itertools.chain(windows.start_tokens(tokenizer), itertools.chain.from_iterable(parts))
         tokens = list(itertools.islice(ids, _MOST_TOKENS))
     reference = original and open_model(original)  # its blocks stay on disk until they are needed
     with progress_bar(f"Loading {name}") as progress:

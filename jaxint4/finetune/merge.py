@@ -12,6 +12,7 @@ from typing import Any
 from jaxint4.calibration.text import Progress
 from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.foreign.packed import rounds_activations
+from jaxint4.core.checks import check_count
 from jaxint4.core.format import Format
 from jaxint4.core.lora import is_lora
 from jaxint4.core.trees import named_leaves
@@ -19,7 +20,6 @@ from jaxint4.finetune.merge_model import merge_model
 from jaxint4.finetune.merge_report import MergeReport
 from jaxint4.finetune.merge_tree import merge_tree
 from jaxint4.models.decoder import Model
-from jaxint4.models.sampling import check_count
 
 METHODS = ("best", "nearest", "dense")
 

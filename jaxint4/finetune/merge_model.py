@@ -19,8 +19,8 @@ from jaxint4.core.format import Format
 from jaxint4.core.lora import base_of, is_lora
 from jaxint4.core.nearest import quantize_array
 from jaxint4.core.trees import dequantize, map_weights, named_leaves
+from jaxint4.data.batches import pack_all
 from jaxint4.finetune import merge_text
-from jaxint4.finetune.batches import pack_all
 from jaxint4.finetune.heap import kept_heap
 from jaxint4.finetune.loss import in_training_dtype, mean_loss
 from jaxint4.finetune.merge_aim import aimed

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxint4.calibration.text import Progress, write_text
-from jaxint4.finetune.examples import MAX_LENGTH, Example, read_examples, split
+from jaxint4.data.examples import MAX_LENGTH, Example, read_examples, split
+from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.finetune.loss import check_batch
 from jaxint4.models.decoder import Model
-from jaxint4.models.tokenizer import Tokenizer
 
 _WINDOW, _SAMPLES_IN_WINDOW = 512, 4  # short samples are quicker to write, and more varied
 _SCORED_TOKENS = 8192

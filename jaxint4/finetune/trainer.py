@@ -16,6 +16,7 @@ import optax
 from jax.typing import DTypeLike
 
 from jaxint4.checkpoints.adapter import fingerprint
+from jaxint4.core.checks import check_count
 from jaxint4.core.lora import is_lora
 from jaxint4.core.paths import Patterns
 from jaxint4.finetune import history, spread
@@ -28,7 +29,6 @@ from jaxint4.finetune.signals import deferred_signals
 from jaxint4.finetune.state import Record, State, checksum
 from jaxint4.finetune.steps import Diverged, Steps
 from jaxint4.models.decoder import Model
-from jaxint4.models.sampling import check_count
 
 
 class Trainer:

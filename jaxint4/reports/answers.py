@@ -5,12 +5,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
+from jaxint4.core.checks import check_count
+from jaxint4.data.tokenizer import Tokenizer
+from jaxint4.generation.generate import Prompt, encode_prompt, generate
+from jaxint4.generation.prefill import Memory
 from jaxint4.models.cache import CacheType
 from jaxint4.models.decoder import Model
-from jaxint4.models.generation import Prompt, encode_prompt, generate
-from jaxint4.models.prefill import Memory
-from jaxint4.models.sampling import check_count
-from jaxint4.models.tokenizer import Tokenizer
 from jaxint4.reports.evaluation import check_models
 
 _SPARE_TOKENS = 24  # past the longest right answer, for a model that answers in a sentence

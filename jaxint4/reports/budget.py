@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxint4.core.checks import check_count
 from jaxint4.core.lora import base_of, is_lora
 from jaxint4.core.trees import TABLES
 from jaxint4.models.cache import CacheType, cache_bytes
 from jaxint4.models.decoder import Model
-from jaxint4.models.sampling import check_count
 from jaxint4.reports.bits import nbytes
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from jaxint4.core.adapters import without_lora
 from jaxint4.core.array import is_quantized
 from jaxint4.core.calls import as_arguments
+from jaxint4.core.checks import check_count
 from jaxint4.core.format import INT4, Format
 from jaxint4.core.trees import named_leaves, quantize
 from jaxint4.models.decoder import Model
-from jaxint4.models.sampling import check_count
 from jaxint4.reports.budget import is_table
 from jaxint4.reports.findings import Diagnosis
 from jaxint4.reports.model_damage import of_model

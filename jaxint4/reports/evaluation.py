@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxint4.core.checks import check_count
+from jaxint4.data import windows
+from jaxint4.data.tokenizer import Tokenizer
+from jaxint4.data.windows import Text
 from jaxint4.models.cache import CacheType
 from jaxint4.models.decoder import Model
-from jaxint4.models.sampling import check_count
-from jaxint4.models.tokenizer import Tokenizer
-from jaxint4.reports import corpus
-from jaxint4.reports.corpus import Text
 from jaxint4.reports.passages import Passage, worst_passages
 from jaxint4.reports.scores import ROWS, guesses
 
@@ -68,14 +68,17 @@ def evaluate(
     if max_tokens is not None:
         check_count(max_tokens, "max_tokens", least=2)
     window = min(window, *(one.config.context for one in models))
-    tokens = corpus.open_text(tokens) if isinstance(tokens, os.PathLike) else tokens
+    tokens = windows.open_text(tokens) if isinstance(tokens, os.PathLike) else tokens
     text = tokens if isinstance(tokens, Text) else None
     tokenizer = Tokenizer(model.files) if text or (passages and _has_tokenizer(model)) else None
     if text and tokenizer:
         if reference and _has_tokenizer(reference):
-            corpus.check_same_tokens(tokenizer, Tokenizer(reference.files), text)
-        start, parts = corpus.start_tokens(tokenizer), corpus.encode_pieces(tokenizer, text.pieces)
-        rows, total = corpus.in_windows(parts, window, start, max_tokens), 0
+            windows.check_same_tokens(tokenizer, Tokenizer(reference.files), text)
+        start, parts = (
+            windows.start_tokens(tokenizer),
+            windows.encode_pieces(tokenizer, text.pieces),
+        )
+        rows, total = windows.in_windows(parts, window, start, max_tokens), 0
     else:
         start, (rows, total) = [], _given_windows(models, tokens, window, max_tokens)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxint4.models.tokenizer import Tokenizer
+from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.reports.scores import Guesses
 
 LENGTH = 24  # tokens

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxint4.core.adapters import add_lora
 from jaxint4.core.calls import as_arguments, pack
+from jaxint4.core.checks import check_count
 from jaxint4.core.contractions import Usage
 from jaxint4.core.format import Format
 from jaxint4.core.lora import is_lora
@@ -20,7 +21,6 @@ from jaxint4.core.paths import Patterns
 from jaxint4.core.trees import named_leaves, quantize, traced_axes
 from jaxint4.models.cache import CacheType
 from jaxint4.models.decoder import Model, default_dtype
-from jaxint4.models.sampling import check_count
 from jaxint4.ops.product import Choice
 from jaxint4.reports import kernels
 from jaxint4.reports.bits import nbytes

@@ -14,8 +14,8 @@ import jaxint4 as j4
 from jaxint4.checkpoints.tensors import Tensors
 from jaxint4.cli.devices import open_mesh
 from jaxint4.core.sharding import to_host
-from jaxint4.finetune.batches import pack
-from jaxint4.finetune.examples import Example
+from jaxint4.data.batches import pack
+from jaxint4.data.examples import Example
 from tests.devices.models import FORMAT, TOKENS
 
 STEPS = 4

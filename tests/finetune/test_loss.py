@@ -5,9 +5,9 @@ import optax
 import pytest
 
 import jaxint4 as j4
-from jaxint4.finetune.batches import pack
+from jaxint4.data.batches import pack
+from jaxint4.data.examples import Example
 from jaxint4.finetune.cross_entropy import cross_entropy
-from jaxint4.finetune.examples import Example
 from jaxint4.finetune.loss import next_token_loss
 
 RNG = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4.core.adapters import without_lora
-from jaxint4.finetune.batches import pack_all
+from jaxint4.data.batches import pack_all
 from jaxint4.finetune.loss import mean_loss
 from jaxint4.finetune.merge_aim import aimed
 

@@ -11,8 +11,8 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4.core.adapters import without_lora
-from jaxint4.finetune.batches import Batches
-from jaxint4.finetune.examples import Example
+from jaxint4.data.batches import Batches
+from jaxint4.data.examples import Example
 from jaxint4.finetune.trainer import Diverged, Trainer
 
 RNG = np.random.default_rng(0)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
+from jaxint4.generation.generate import generate_tokens
+from jaxint4.generation.prefill import Memory
 from jaxint4.models import cpu_attention
 from jaxint4.models.attention import attend_cached
 from jaxint4.models.cache import cache_bytes, empty_cache, slots_for
 from jaxint4.models.config import Attention
-from jaxint4.models.generation import generate_tokens
-from jaxint4.models.prefill import Memory
 from jaxint4.models.rope import Rope
 from jaxint4.ops.cpu import processor
 

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 import jaxint4 as j4
 from jaxint4.core.trees import named_leaves
-from jaxint4.models.prefill import prefill
+from jaxint4.generation.prefill import prefill
 
 TOKENS = np.random.default_rng(1).integers(3, 259, (2, 24))
 

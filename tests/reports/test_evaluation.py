@@ -7,8 +7,8 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxint4 as j4
+from jaxint4.data import windows
 from jaxint4.models.files import Files
-from jaxint4.reports import corpus
 
 TOKENS = np.random.default_rng(0).integers(35, 130, 330)
 
@@ -83,23 +83,23 @@ def merging_tokenizer(float_folder):
 
 
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(float_folder, monkeypatch):
-    monkeypatch.setattr(corpus, "_PIECE", 600)
+    monkeypatch.setattr(windows, "_PIECE", 600)
     tokenizer = merging_tokenizer(float_folder)
     text = "".join(np.random.default_rng(0).choice([*"aabb é\n"], 30_000))
     parts = list(
-        corpus.encode_pieces(tokenizer, (text[at : at + 77] for at in range(0, 30_000, 77)))
+        windows.encode_pieces(tokenizer, (text[at : at + 77] for at in range(0, 30_000, 77)))
     )
     assert len(parts) > 40 and [1, *np.concatenate(parts)] == tokenizer.encode(text)
 
 
 def test_reading_takes_no_more_memory_for_a_longer_file(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "_PIECE", 2048)
+    monkeypatch.setattr(windows, "_PIECE", 2048)
 
     def peak(length):
         (path := tmp_path / "a.txt").write_text("word " * length)
         tracemalloc.start()
-        parts = corpus.encode_pieces(tokenizer, corpus.open_text(path).pieces)
-        assert sum(len(row) - 1 for row in corpus.in_windows(parts, 512, [1], None)) == 5 * length
+        parts = windows.encode_pieces(tokenizer, windows.open_text(path).pieces)
+        assert sum(len(row) - 1 for row in windows.in_windows(parts, 512, [1], None)) == 5 * length
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found

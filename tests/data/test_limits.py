@@ -3,15 +3,14 @@ import tracemalloc
 
 import pytest
 
-from jaxint4.finetune import json_rows, table_rows, text_files
-from jaxint4.finetune.readers import iter_rows, read_rows
+from jaxint4.data.readers import csv_rows, iter_rows, json_rows, read_rows, text_files
 
 MOST = 4000
 
 
 @pytest.fixture
 def small_rows(monkeypatch):
-    for module in (json_rows, table_rows, text_files):
+    for module in (json_rows, csv_rows, text_files):
         monkeypatch.setattr(module, "MOST_ROW_CHARACTERS", MOST)
 
 

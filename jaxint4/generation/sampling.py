@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxint4.core.checks import check_count
 from jaxint4.core.sharding import replicated
 
 NOT_FINITE = -1  # the token for a row whose logits hold NaN or infinity
@@ -47,13 +47,6 @@ class Sampler:
             return jax.tree_util.Partial(_likeliest)
         top_k = self.top_k and min(self.top_k, 2**31 - 1)
         return jax.tree_util.Partial(_draw, key, float(self.temperature), top_k, self.top_p)
-
-
-def check_count(value: object, name: str, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
 
 
 def _likeliest(logits: Array, *_: Any, **__: Any) -> Array:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxint4.core.checks import check_count
 from jaxint4.core.packing import default_platform
-from jaxint4.finetune.examples import Example
-from jaxint4.models.sampling import check_count
+from jaxint4.data.examples import Example
 
 Batch = dict[str, np.ndarray]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxint4.finetune.readers import Data, iter_rows
-from jaxint4.finetune.rows import Row
-from jaxint4.models.sampling import check_count
-from jaxint4.models.tokenizer import Tokenizer
+from jaxint4.core.checks import check_count
+from jaxint4.data.readers import Data, iter_rows
+from jaxint4.data.rows import Row
+from jaxint4.data.tokenizer import Tokenizer
 
 MAX_LENGTH = 1024
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxint4.models.sampling import NOT_FINITE, Sampler
+from jaxint4.generation.sampling import NOT_FINITE, Sampler
 
 ODDS = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 

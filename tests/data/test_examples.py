@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.finetune.batches import Batches, pack_all
-from jaxint4.finetune.examples import Example, split
-from jaxint4.finetune.readers import read_rows
+from jaxint4.data.batches import Batches, pack_all
+from jaxint4.data.examples import Example, split
+from jaxint4.data.readers import read_rows
+from jaxint4.generation.generate import encode_prompt
 from jaxint4.models.files import Files
-from jaxint4.models.generation import encode_prompt
 
 PAIRS = [("Say yes, now", 'é "yes"'), ("two\nlines", "1.50")]
 CSV = 'prompt,completion\n"Say yes, now","é ""yes"""\n"two\nlines",1.50\n'

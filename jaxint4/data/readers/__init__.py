@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxint4.finetune.json_rows import json_records
-from jaxint4.finetune.rows import Columns, Row, columns_of, parse_row, plain
-from jaxint4.finetune.table_rows import SEPARATORS, table_records
-from jaxint4.finetune.text_files import MOST_TEXT_BYTES, read_lines
+from jaxint4.data.readers.csv_rows import SEPARATORS, table_records
+from jaxint4.data.readers.json_rows import json_records
+from jaxint4.data.readers.text_files import MOST_TEXT_BYTES, read_lines
+from jaxint4.data.rows import Columns, Row, columns_of, parse_row, plain
 
 Data = str | os.PathLike[str] | Iterable[Any]
 Records = Iterator[tuple[int, Any]]

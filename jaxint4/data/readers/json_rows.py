@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxint4.finetune.text_files import MOST_ROW_CHARACTERS, read_lines, too_long
+from jaxint4.data.readers.text_files import MOST_ROW_CHARACTERS, read_lines, too_long
 from jaxint4.models.files import MOST_DEPTH
 
 _SPACE = re.compile(r"\s*")

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.models import cache, decoding, generation, prefill
-from jaxint4.models.generation import generate_tokens
-from jaxint4.models.prefill import Memory, chunk_sizes
+from jaxint4.generation import decoding, prefill
+from jaxint4.generation import generate as generation
+from jaxint4.generation.generate import generate_tokens
+from jaxint4.generation.prefill import Memory, chunk_sizes
+from jaxint4.models import cache
 
 IDS = np.random.default_rng(2).integers(3, 259, 400).tolist()
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 
+from jaxint4.core.checks import check_count
+from jaxint4.data.tokenizer import Messages, Tokenizer
+from jaxint4.generation.decoding import decode
+from jaxint4.generation.prefill import Memory
+from jaxint4.generation.sampling import Sampler
 from jaxint4.models.cache import CacheType, cache_type
 from jaxint4.models.decoder import Model
-from jaxint4.models.decoding import decode
-from jaxint4.models.prefill import Memory
-from jaxint4.models.sampling import Sampler, check_count
-from jaxint4.models.tokenizer import Messages, Tokenizer
 
 Prompt = str | Messages
 _SPARE_TOKENS = 512  # a batch's longest prompt has at most twice its shortest's tokens, and these

@@ -74,7 +74,7 @@ class Tokenizer:
             raise ValueError("This model has no chat template, so it takes text, not messages.")
         if not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
             raise TypeError('Each message must be like {"role": "user", "content": "Hello"}.')
-        from jaxint4.models.template import render  # Jinja is slow to import
+        from jaxint4.data.template import render  # Jinja is slow to import
 
         mark, quoted = uuid.uuid4().hex, list[str]()
 

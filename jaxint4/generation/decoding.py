@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core.sharding import place, replicated
+from jaxint4.generation.prefill import Memory, Prompts, grown, is_compute_bound, read_batch
+from jaxint4.generation.sampling import NOT_FINITE, Draw, Sampler
 from jaxint4.models.cache import cache_type, replacing, slots_for, take_rows
 from jaxint4.models.decoder import Cache, Model
-from jaxint4.models.prefill import Memory, Prompts, grown, is_compute_bound, read_batch
-from jaxint4.models.sampling import NOT_FINITE, Draw, Sampler
 
 LONGEST_BURST = 8
 _BURST_BYTES = 1 << 31  # of weights, times rows: some 50 ms on one core

@@ -2,8 +2,8 @@ import copy
 
 import pytest
 
+from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.files import Files, parse_json
-from jaxint4.models.tokenizer import Tokenizer
 
 
 def of_bytes(text):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxint4.models.tokenizer import Tokenizer
+from jaxint4.data.tokenizer import Tokenizer
 
 _PIECE = 1 << 16  # characters tokenized at once
 _REACH = 256  # characters on each side of a cut that may bear on its tokens

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jaxint4.finetune.rows import Columns, columns_of, plain, unknown_columns
-from jaxint4.finetune.text_files import MOST_ROW_CHARACTERS, read_lines, too_long
+from jaxint4.data.readers.text_files import MOST_ROW_CHARACTERS, read_lines, too_long
+from jaxint4.data.rows import Columns, columns_of, plain, unknown_columns
 
 SEPARATORS = ",;\t|"
 MOST_COLUMNS = 16_384

@@ -1,0 +1,1 @@
+"""Generating text: reading prompts, decoding and sampling."""
