@@ -35,7 +35,7 @@ def weight(inputs: int, outputs: int, fmt: j4.Format) -> j4.QuantizedArray:
         leaf((panels, words, 128), jnp.uint32),
         leaf((panels, groups, 128), jnp.uint8 if fmt.double_quant else jnp.bfloat16),
         leaf((panels, rows, 128), f"uint{4 * fmt.bits}") if fmt.has_zero_points else None,
-        leaf((panels, 2 * rows), jnp.float32) if fmt.double_quant else None,
+        leaf((panels, 2 * rows), jnp.int32) if fmt.double_quant else None,
         format=fmt,
         weight_shape=(inputs, outputs),
         in_axes=(0,),

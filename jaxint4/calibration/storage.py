@@ -69,8 +69,7 @@ def with_rounded(like: QuantizedArray, rounded: Rounded) -> QuantizedArray:
 
 def _scale_codes(scales: Array, meta: Array) -> Array:
     """The inverse of `read_scales`, for bfloat16 scales."""
-    words = lax.bitcast_convert_type(meta, jnp.int32)
-    top, stride = words >> 16, words & 0xFFFF
+    top, stride = meta >> 16, meta & 0xFFFF
     bits = lax.bitcast_convert_type(scales, jnp.uint16).astype(jnp.int32)
     most = jnp.minimum(255, (top - _LEAST_BITS) // stride)
     return jnp.clip((top - bits + stride // 2) // stride, 0, most).astype(jnp.uint8)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxint4.core import packing
 from jaxint4.core.array import QuantizedArray, is_quantized
-from jaxint4.core.lora import is_lora
+from jaxint4.core.lora import base_of, is_lora
 from jaxint4.core.sharding import to_host
 
 _SCALES = ("bfloat16", "float16", "float32")
@@ -16,7 +16,9 @@ _SCALES = ("bfloat16", "float16", "float32")
 
 def check_finite(name: str, weight: Any) -> None:
     """Takes a float, quantized or adapted weight. A double-quantized NaN shows in a meta-scale."""
-    for leaf in jax.tree.leaves(weight):
+    base = base_of(weight)
+    meta = base.meta_scales if is_quantized(base) else None
+    for leaf in jax.tree.leaves((weight, None if meta is None else meta.view(np.float32))):
         if jnp.issubdtype(leaf.dtype, jnp.floating) and not _is_finite(leaf):
             raise ValueError(f"{name} holds NaN or infinite values as {weight.dtype}.")
 
@@ -43,7 +45,7 @@ def check_packing(name: str, weight: QuantizedArray) -> None:
         "words": ((panels, depth, width), ("uint32",)),
         "scales": ((panels, groups, width), ("uint8",) if fmt.double_quant else _SCALES),
         "zeros": fmt.has_zero_points and ((panels, rows, width), (f"uint{4 * fmt.bits}",)),
-        "meta_scales": fmt.double_quant and ((panels, rows), ("float32",)),
+        "meta_scales": fmt.double_quant and ((panels, rows), ("int32",)),
         "order": weight.order is not None and ((inputs,), ("int32", "int64")),
         "smoothing": weight.smoothing is not None and ((inputs,), _SCALES),
     }

@@ -48,7 +48,9 @@ def describe(tree: Any, arrays: list[Any]) -> Any:
                 dropout_key=visit(node.key, *path, "key"),
             )
         if isinstance(node, QuantizedArray):
-            node = node.with_layout("panels") if holds_codes(node) else node
+            if holds_codes(node):
+                node.check_leaves()
+                node = _with_meta_type(node.with_layout("panels"), np.float32)
             packed = {name: visit(getattr(node, name), *path, name) for name in _PACKED}
             return {
                 "quantized": _without_unset(**packed),
@@ -176,11 +178,21 @@ def _quantized(node: dict[str, Any], leaves: dict[str, Any], name: str) -> Quant
     )
     if not holds_codes(weight):
         return dataclasses.replace(weight, layout=default_layout())
+    weight = _with_meta_type(weight, np.int32)
     check_packing(name, weight)
     if isinstance(weight.words, jax.ShapeDtypeStruct):
         return weight
     check_order(name, weight)
     return weight.with_layout(default_layout())
+
+
+def _with_meta_type(weight: QuantizedArray, dtype: type) -> QuantizedArray:
+    """Files give the bits of a meta-scale the type float32, and memory gives them int32."""
+    meta: Any = weight.meta_scales
+    if str(getattr(meta, "dtype", None)) not in ("float32", "int32"):
+        return weight
+    meta = meta.update(dtype=dtype) if isinstance(meta, jax.ShapeDtypeStruct) else meta.view(dtype)
+    return dataclasses.replace(weight, meta_scales=meta)
 
 
 def _unboxed(node: Any) -> Any:

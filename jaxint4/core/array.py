@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeGuard, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxint4.core import grids, packing
@@ -48,7 +48,7 @@ class QuantizedArray:
         words: The packed codes.
         scales: Floats, or uint8 when double-quantized.
         zeros: The packed zero points of an asymmetric integer grid.
-        meta_scales: float32[P, ceil(G/4)] when double-quantized; see `core.scales`.
+        meta_scales: int32[P, ceil(G/4)] when double-quantized; see `core.scales`.
         format: The grid and grouping.
         weight_shape: The shape of one weight of the stack.
         in_axes: The axes of `weight_shape` that a product contracts, and groups lie along.
@@ -211,7 +211,7 @@ class QuantizedArray:
     def check_leaves(self) -> None:
         """Refuses a weight whose packed arrays were cast, which would change their meaning."""
         meta = self.meta_scales
-        if self.words.dtype.kind != "u" or (meta is not None and meta.dtype != jnp.float32):
+        if self.words.dtype.kind != "u" or (meta is not None and meta.dtype != jnp.int32):
             raise TypeError(
                 "The packed arrays of a QuantizedArray were cast to another type. When mapping "
                 "over a tree, stop at quantized weights with is_leaf, and leave them as they are."
@@ -254,7 +254,7 @@ class QuantizedArray:
             "code that expects a float array was given a QuantizedArray, so each call makes it "
             "dense. Use jaxint4.fuse, matmul or Int4Dense, or call jaxint4.dequantize yourself."
         )
-        return lax.stop_gradient(self).dequantize()
+        return self.dequantize()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.__jax_array__(), dtype, copy=copy)

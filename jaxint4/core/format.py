@@ -32,8 +32,8 @@ class Format:
         grid: "int4", "nf4", "fp4", or "int8" for the layers that need more.
         group_size: Consecutive inputs that share a scale; None for one scale per output channel.
         symmetric: Integer grids only: no zero points.
-        double_quant: Store scales in 8 bits, in blocks of 256 with a float32 meta-scale.
-        table: Sixteen levels in place of those of "nf4" or "fp4", as another tool defines them.
+        double_quant: Store scales in 8 bits, in blocks of 256 with a 32-bit meta-scale.
+        table: Sixteen levels in place of those of "nf4" or "fp4", at any magnitude.
         activations: What products round their inputs to: "int8" for W4A8, "int4" for W4A4.
         rotation: Store the weight rotated, in Hadamard blocks of this many inputs. Products then
             rotate their inputs to match.
@@ -75,6 +75,8 @@ class Format:
             table, usual = tuple(map(float, self.table)), _LEVELS.get(self.grid)
             if not usual or len(table) != 16 or not all(map(math.isfinite, table)):
                 raise ValueError(f"A table is 16 finite levels for nf4 or fp4, got {self.table}.")
+            if not any(table):
+                raise ValueError("A table needs a level other than zero.")
             object.__setattr__(self, "table", None if table == usual else table)
         if self.symmetric and self.levels:
             raise ValueError(f"symmetric applies to integer grids only; {self.grid} is a table.")

@@ -15,7 +15,12 @@ def covering_scales(low: Array, high: Array, fmt: Format) -> Array:
     if fmt.has_zero_points:
         steps = 2**fmt.bits - 1
         return (high / 2 - low / 2) / (steps / 2)  # high - low can overflow
-    return jnp.maximum(high, -low) / (1 if fmt.levels else fmt.midpoint - 1)
+    if not fmt.levels:
+        return jnp.maximum(high, -low) / (fmt.midpoint - 1)
+    # A table may have any range. A side that it lacks is clipped to its nearest level.
+    reaches = max(fmt.levels), -min(fmt.levels)
+    above, below = (reach if reach > 0 else max(reaches) for reach in reaches)
+    return jnp.maximum(high / above, -low / below)
 
 
 def zero_points(low: Array, scales: Array, fmt: Format) -> Array | None:
@@ -34,8 +39,8 @@ def encode(weights: Array, scales: Array, zeros: Array | None, fmt: Format) -> A
         for code, boundary in zip(codes[1:], (levels[1:] + levels[:-1]) / 2, strict=True):
             nearest = jnp.where(steps > boundary, np.uint8(code), nearest)
         return nearest
-    zero, lowest = (fmt.midpoint, 1) if zeros is None else (zeros.astype(steps.dtype), 0)
-    return jnp.clip(jnp.round(steps) + zero, lowest, 2**fmt.bits - 1).astype(jnp.uint8)
+    zero = fmt.midpoint if zeros is None else zeros.astype(steps.dtype)
+    return jnp.clip(jnp.round(steps) + zero, 0, 2**fmt.bits - 1).astype(jnp.uint8)
 
 
 def _divide(weights: Array, scales: Array) -> Array:

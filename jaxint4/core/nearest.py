@@ -161,7 +161,7 @@ def _straight_through(
         return fitted.grid, fitted.extremes
 
     def snap(groups: Array, grid: tuple[Array, Array | None]) -> Array:
-        codes = grids.encode(groups.astype(jnp.float32), *grid, fmt)
+        codes = _encode(groups, grid, fmt)
         return narrow(grids.decode(codes, *grid, fmt), stored.dtype)
 
     grid, extremes = lax.map(grid_of, jnp.arange(blocks.count))
@@ -195,7 +195,7 @@ def _round(
     def one_block(index: Array) -> tuple[QuantizedArray, Array]:
         groups = to_groups(blocks.read(matrices, index), fmt)
         grid, scales, meta, extremes = _fit(groups, fmt)
-        codes, zeros = grids.encode(groups.astype(jnp.float32), *grid, fmt), grid[1]
+        codes, zeros = _encode(groups, grid, fmt), grid[1]
         codes, zeros = from_groups(codes, blocks.inputs), None if zeros is None else zeros[:, :, 0]
         return pack(codes, scales, zeros, meta, format=fmt, **static), extremes
 
@@ -217,6 +217,12 @@ def _round_pieces(
         check_vma=False,
     )(weight)
     return dataclasses.replace(pieces, weight_shape=weight.shape, split=split), extremes
+
+
+def _encode(groups: Array, grid: tuple[Array, Array | None], fmt: Format) -> Array:
+    """Plain symmetric rounding leaves out the lowest code, so that -w gets the opposite codes."""
+    codes = grids.encode(groups.astype(jnp.float32), *grid, fmt)
+    return jnp.maximum(codes, np.uint8(1)) if fmt.symmetric else codes
 
 
 class _Fitted(NamedTuple):

@@ -2,7 +2,7 @@
 
 A positive float's bit pattern is close to its logarithm. So a double-quantized scale is the
 bfloat16 whose bits are `top - code * stride`, where `top` and `stride` are the high and low halves
-of its block's float32 meta-scale. The error is relative, so an outlier cannot flatten its
+of its block's int32 meta-scale. The error is relative, so an outlier cannot flatten its
 neighbours, and integer decoding gives the same bits on every backend.
 
 "int8" takes the smallest stride that spans the block: up to two octaves are lossless. "fp8" takes
@@ -46,7 +46,7 @@ def store_scales(scales: Array, fmt: Format) -> tuple[Array, Array | None]:
     stride = unit * jnp.maximum(1, -((bottom - top) // (255 * unit)))
     codes = (top - jnp.maximum(blocks, bottom) + (0 if round_up else stride // 2)) // stride
     codes = jnp.clip(codes, 0, jnp.minimum(255, (top - _SMALLEST) // stride))
-    meta = lax.bitcast_convert_type(top << 16 | stride, jnp.float32)[..., 0]
+    meta = (top << 16 | stride)[..., 0]
     return codes.astype(jnp.uint8).reshape(len(bits), -1, PANEL)[:, : bits.shape[1]], meta
 
 
@@ -56,8 +56,7 @@ def read_scales(scales: Array, meta: Array | None) -> Array:
         return scales
     if scales.shape[-1] == 2 * PANEL:
         return pair_panels(read_scales(unpair_panels(scales), unpair_panels(meta)))
-    words = lax.bitcast_convert_type(meta, jnp.int32)
-    words = jnp.repeat(words, GROUPS_PER_ROW, axis=1)[:, : scales.shape[1], None]
+    words = jnp.repeat(meta, GROUPS_PER_ROW, axis=1)[:, : scales.shape[1], None]
     return _bfloat16((words >> 16) - scales.astype(jnp.int32) * (words & 0xFFFF))
 
 

@@ -1,6 +1,8 @@
 """From prompt tokens to new tokens, one step for each."""
 
 import functools
+import threading
+import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -19,6 +21,7 @@ from jaxint4.models.decoder import Cache, Model
 LONGEST_BURST = 8
 _BURST_BYTES = 1 << 31  # of weights, times rows: some 50 ms on one core
 _FIRST_ROOM = 256  # new tokens that the cache has room for before it grows
+_LOCKS = weakref.WeakKeyDictionary[Memory, Any]()  # not a field, so a memory can be copied
 
 
 def decode(
@@ -43,6 +46,31 @@ def decode(
         stops: The reader must stop at a step where every row has one of these tokens.
     """
     dtype, memory = model.dtype if cache is None else cache_type(cache), memory or Memory()
+    # Threads that share a memory take turns with it. No lock is held while the reader runs.
+    lock = _LOCKS.setdefault(memory, threading.Lock())
+    made = _decode(
+        model, prompts, steps, sampler.with_key(key), memory, slots, dtype, wanted, stops
+    )
+    del memory
+    while True:
+        with lock:
+            tokens = next(made, None)
+        if tokens is None:
+            return
+        yield tokens
+
+
+def _decode(
+    model: Model,
+    prompts: Prompts,
+    steps: int,
+    draw: Draw,
+    memory: Memory,
+    slots: int | None,
+    dtype: np.dtype,
+    wanted: Collection[int] | None,
+    stops: Collection[int],
+) -> Iterator[np.ndarray]:
     count, longest = len(prompts), max(map(len, prompts))
     wanted = range(count) if wanted is None else wanted
     room = functools.partial(slots_for, batch=count, context=model.config.context)
@@ -53,7 +81,7 @@ def decode(
         held = Memory()
         last, held.cache = read_batch(model, prompts, size, dtype, memory)
     del memory  # frees the last prompt's cache, unless the caller holds it
-    batch = _Batch(model, prompts, held, sampler.with_key(key), model.logits(last), stops)
+    batch = _Batch(model, prompts, held, draw, model.logits(last), stops)
 
     yield from batch.read(batch.tokens, batch.rows, wanted)  # before the step compiles
 
@@ -113,7 +141,10 @@ class _Batch:
     def advance(self, step: int, run: int, slots: int) -> Any:
         """Takes `run` steps, and returns the tokens that they make."""
         if self._memory.cache is not self._cache:
-            raise ValueError("This answer cannot go on, since a later call has used its memory.")
+            raise ValueError(
+                "This answer cannot go on, since a later call has used its memory. Give each "
+                "conversation, and each thread, a Memory of its own."
+            )
         self._memory.cache = ()  # it is donated, so an interruption must leave none there
         cache = grown(self._model, self._cache, slots)
         operands = self._tree, self._leaves, self.tokens, self._positions, cache

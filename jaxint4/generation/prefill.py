@@ -20,7 +20,8 @@ Prompts = Sequence[Sequence[int]]
 class Memory:
     """The cache of one sequence, kept between calls so that the start they share is read once.
 
-    Pass the same one as `memory=` for each turn of a conversation, and to one call at a time.
+    Pass the same one as `memory=` for each turn of a conversation. It serves one answer at a time:
+    a later call takes it over, and an unfinished earlier one then raises a ValueError.
     """
 
     tokens: list[int] = dataclasses.field(default_factory=list, init=False)

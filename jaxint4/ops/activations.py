@@ -57,7 +57,7 @@ def byte_levels(levels: tuple[float, ...]) -> tuple[list[int], float]:
     FP4's are exact. No level of NF4 moves by more than 0.004 of the largest.
     """
     table = np.array(levels)
-    units = (np.abs(table).max() or 1) / np.arange(127, 63, -1)
+    units = np.abs(table).max() / np.arange(127, 63, -1)
     unit = min(units, key=lambda unit: np.abs(np.round(table / unit) * unit - table).max())
     return np.round(table / unit).astype(int).tolist(), float(unit)
 

@@ -133,7 +133,8 @@ def _float16_gain(weights: Sequence[Packed]) -> Array:
 
     Weights then neither overflow float16 nor, unless 2^20 times smaller, lose any precision in it.
     """
-    magnitudes = [jnp.abs(w.scales if w.meta is None else w.meta) for w in weights]
+    # Read as a float, a meta-scale is the largest scale of its block.
+    magnitudes = [jnp.abs(w.scales if w.meta is None else w.meta.view("float32")) for w in weights]
     peak = functools.reduce(jnp.maximum, [m.astype(jnp.float32).max() for m in magnitudes])
     return 64 / power_of_two_below(peak)[None]
 

@@ -23,7 +23,7 @@ class Packed(NamedTuple):
             for input 256t + 64p + j and channel n.
         scales: float[P, G, 64], or uint8 if there are meta-scales.
         zeros: uint(4b)[P, ceil(G/4), 64], four groups to a word; None for the grid's middle.
-        meta: float32[P, ceil(G/4)]. A scale is the bfloat16 with the bits
+        meta: int32[P, ceil(G/4)]. A scale is the bfloat16 with the bits
             `high half - code * low half`.
     """
 

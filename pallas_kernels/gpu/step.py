@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -98,8 +98,7 @@ def _read_metas(place: Place, step: Index) -> list[list[Array]]:
 
     def of_tile(panel: Index, tile: Index) -> list[Array]:
         row = divide(place.first_group(place.origin(step)[1] + tile), GROUPS_PER_ROW)
-        metas = (place.read("meta", step, panel, row + i) for i in range(count))
-        return [lax.bitcast_convert_type(meta, jnp.int32) for meta in metas]
+        return [place.read("meta", step, panel, row + i) for i in range(count)]
 
     return [of_tile(*at) for at in _own_tiles(place)]
 

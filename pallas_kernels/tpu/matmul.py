@@ -71,7 +71,6 @@ def _for_mosaic(weight: Packed) -> Packed:
     if scales.dtype == jnp.float16:
         scales = lax.bitcast_convert_type(scales, jnp.uint16)
     if meta is not None:
-        meta = lax.bitcast_convert_type(meta, jnp.int32).reshape(len(meta), -1, 2)
-        meta = jnp.repeat(meta, LANES // 2, axis=2)
+        meta = jnp.repeat(meta.reshape(len(meta), -1, 2), LANES // 2, axis=2)
         scales = jnp.pad(scales, ((0, 0), (0, -scales.shape[1] % GROUPS_PER_ROW), (0, 0)))
     return weight._replace(scales=scales, meta=meta)

@@ -21,7 +21,7 @@ class Packed(NamedTuple):
         words: uint32[P, K*b/32, 128]. In a slab, field j of half h of row i is input 8bj + 2i + h.
         scales: [P, G, 128], floats, or uint8 when there are meta-scales.
         zeros: uint(4b)[P, ceil(G/4), 128]; field j of row i is group 4i + j.
-        meta: float32[P, 2 ceil(G/4)], for each four groups of each half of a panel.
+        meta: int32[P, 2 ceil(G/4)], for each four groups of each half of a panel.
     """
 
     words: Any

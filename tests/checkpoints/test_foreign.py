@@ -384,3 +384,11 @@ def test_a_card_is_replaced_only_while_it_is_ours(float_model, tmp_path):
     j4.save(float_model, tmp_path, "dense", overwrite=True, card=j4.Card(str(tmp_path)))
     assert readme.read_text() == edited
     assert str(tmp_path.parent) not in (tmp_path / "jaxint4-card.md").read_text()
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if "lora" not in name])
+def test_merging_a_zero_adapter_changes_no_weight(samples, name):
+    base = j4.load(samples / name)
+    merged = j4.merge_lora(j4.add_lora(base, 1, layers="0/up_proj"), method="nearest", report=None)
+    before, after = (x.layers[0].up_proj.kernel.dequantize("float32") for x in (base, merged))
+    np.testing.assert_array_equal(after, before)

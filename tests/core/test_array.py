@@ -62,10 +62,7 @@ def test_numpy_gets_the_dense_values():
 
 
 def test_casting_the_packed_arrays_is_refused():
-    def narrow(leaf):
-        return leaf.astype(jnp.bfloat16) if leaf.dtype == jnp.float32 else leaf
-
-    weight = jax.tree.map(narrow, j4.quantize(TABLE, j4.NF4, axes=1))
+    weight = jax.tree.map(lambda x: x.astype(jnp.bfloat16), j4.quantize(TABLE, j4.NF4, axes=1))
     with pytest.raises(TypeError, match="were cast"):
         j4.dequantize(weight)
     with pytest.raises(TypeError, match="were cast"):
@@ -80,3 +77,31 @@ def test_bad_input_names_its_cause():
         jax.tree.map(lambda leaf: leaf[None], table).take(jnp.arange(2))
     with pytest.raises(ValueError, match="layout must be"):
         table.with_layout("rows")
+
+
+@pytest.mark.parametrize("double_quant", ["int8", "fp8"])
+def test_an_optimizer_over_all_float_leaves_cannot_reach_packed_integers(double_quant):
+    """Equinox trains every float leaf, and AdamW decays those whose gradient is zero."""
+    weight = j4.quantize(TABLE, j4.Format("nf4", double_quant=double_quant))
+    decayed = jax.tree.map(lambda x: 0.999 * x if x.dtype.kind == "f" else x, weight)
+    np.testing.assert_array_equal(j4.dequantize(decayed), j4.dequantize(weight))
+
+
+@pytest.mark.parametrize("factor", [1e-3, 6, 127])
+def test_a_table_rounds_alike_at_any_magnitude(factor):
+    def error(fmt):
+        weight = j4.quantize(TABLE, fmt)
+        np.testing.assert_allclose(
+            j4.matmul(TABLE.T[:2], weight), TABLE.T[:2] @ j4.dequantize(weight), atol=1e-5
+        )
+        return np.linalg.norm(j4.dequantize(weight) - TABLE)
+
+    usual = j4.Format("fp4", 32)
+    scaled = j4.Format("fp4", 32, table=[factor * level for level in usual.levels])
+    assert error(scaled) == pytest.approx(error(usual), rel=0.01)
+
+
+def test_a_lopsided_table_spans_both_ends_of_a_group():
+    fmt = j4.Format("nf4", table=range(-12, 4))
+    weights = np.float32([[-24, 1], [2, 1.5]])
+    assert j4.dequantize(j4.quantize(weights, fmt)).tolist() == weights.tolist()

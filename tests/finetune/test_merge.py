@@ -102,3 +102,16 @@ def test_mistakes_are_named(int4_model):
 def test_the_aim_brings_the_share_to_one_where_it_can(share, lowest, highest):
     weight = j4.LoraArray(j4.quantize(jnp.ones((8, 1))), np.ones((8, 1)), np.ones((1, 1)))
     assert lowest <= aimed(weight, lambda teacher: teacher.b.item(), share) <= highest
+
+
+@pytest.mark.parametrize("grid", ["int4", "int8"])
+@pytest.mark.parametrize("method", ["nearest", "best"])
+def test_a_zero_adapter_keeps_every_code_even_the_lowest(grid, method):
+    """Other tools' symmetric weights use -8 and -128, which plain rounding here never writes."""
+    base = j4.quantize(jnp.ones((64, 8)), j4.Format(grid, symmetric=True))
+    words = RNG.integers(0, 2**32, base.words.shape, np.uint32)
+    base = dataclasses.replace(base, words=jnp.asarray(words).at[:, 0].set(0))
+    assert base.codes().min() == -base.format.midpoint
+    inputs = RNG.normal(size=(256, 64)).astype(np.float32)
+    merged = j4.merge_lora(j4.add_lora(base, 2), inputs, method=method)
+    np.testing.assert_array_equal(merged.codes(), base.codes())

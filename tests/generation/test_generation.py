@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -180,3 +181,18 @@ def test_bursts_change_no_sample_and_end_at_a_stop_token(int4_model, tokenizer, 
 
 def test_a_long_prompt_does_not_lengthen_the_cache_of_short_ones():
     assert generation._batches([8000, 9, 300, 7, 5000, 8], 3) == [[3, 5, 1], [2], [4, 0]]
+
+
+def test_threads_that_share_a_memory_never_get_a_wrong_answer(int4_model, tokenizer):
+    memory, prompts = Memory(), [IDS[:8] + IDS[at : at + 4] for at in range(20, 60)]
+    wanted = [continuations(int4_model, tokenizer, [prompt], 12) for prompt in prompts]
+
+    def answer(prompt):
+        try:
+            return continuations(int4_model, tokenizer, [prompt], 12, memory=memory)
+        except ValueError as error:
+            assert "a Memory of its own" in str(error)
+
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(answer, prompts))
+    assert any(found) and all(x in (None, y) for x, y in zip(found, wanted, strict=True))

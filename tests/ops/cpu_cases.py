@@ -42,7 +42,7 @@ def random_packed(rng, inputs, outputs, fmt, scale_type="bfloat16", in_bytes=Fal
     if fmt.double_quant:
         scales = rng.integers(0, 256, (panels, groups, 64), np.uint8)
         top, stride = (rng.integers(*ends, (panels, quads)) for ends in ((15000, 15500), (1, 4)))
-        meta = (top << 16 | stride).astype(np.int32).view(np.float32)
+        meta = (top << 16 | stride).astype(np.int32)
         patterns = top[:, g // 4, None] - scales[:, g] * stride[:, g // 4, None]
         factors = (patterns << 16).astype(np.int32).view(np.float32)
     else:

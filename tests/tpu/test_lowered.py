@@ -98,7 +98,7 @@ def test_a_training_step_of_llama_70b_lowers_for_16_chips(chip, sizes):
     mesh = abstract.mesh_of(chip, *sizes)
     text = llama70b.lower_step(llama70b.described_model(1, mesh), mesh)
     assert "@tpu_custom_call" in text
-    assert llama70b.gathered(text) == {"3-D ui32", "3-D ui8", "2-D f32"}  # the last is meta-scales
+    assert llama70b.gathered(text) == {"3-D ui32", "3-D ui8", "2-D i32"}  # the last is meta-scales
 
 
 def test_llama_70b_takes_a_sixteenth_on_each_chip():

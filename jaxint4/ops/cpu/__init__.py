@@ -123,7 +123,7 @@ def _in_panels(weight: QuantizedArray) -> QuantizedArray:
         "zeros": (f"uint{4 * fmt.bits}", (panels, quads, packing.PANEL))
         if fmt.has_zero_points
         else None,
-        "meta_scales": ("float32", (panels, quads)) if fmt.double_quant else None,
+        "meta_scales": ("int32", (panels, quads)) if fmt.double_quant else None,
     }
     for name, wanted in expected.items():
         leaf = getattr(weight, name)

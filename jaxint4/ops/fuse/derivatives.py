@@ -32,7 +32,7 @@ def _custom(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
     }
     # A rule runs after this trace has ended, so all that is traced must be an argument.
     held = {
-        place: (lax.stop_gradient(value.matrices), _traced(value.indices[STACK]))
+        place: (lax.stop_gradient(_checked(value)), _traced(value.indices[STACK]))
         if place in views
         else value
         for place, value in enumerate(inputs)
@@ -78,6 +78,20 @@ def _custom(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
             lambda *args: (primal(*args), args), lambda args, g: (run(pull, *args, g), None)
         )
     return fused(moving, held)
+
+
+def _checked(view: View) -> Any:
+    """Returns the matrices, and refuses a derivative in scales, which would come out zero."""
+
+    def refuse(*_: Any) -> Any:
+        raise ValueError(
+            f"The scales of {view.name} cannot be differentiated through a function with a custom "
+            "derivative. Use jax.lax.stop_gradient on the weight, or j4.matmul in that function."
+        )
+
+    unchanged = jax.custom_jvp(lambda matrices: matrices)
+    unchanged.defjvp(refuse)
+    return view.matrices if is_lora(view.matrices) else unchanged(view.matrices)
 
 
 def _traced(index: Any) -> Array | None:

@@ -66,7 +66,7 @@ class Kernels:
         """Views a weight as a stack of matrices, with its packed arrays as they lie."""
         stack, rows, columns = matrix_axes(weight)
         sizes = [math.prod(weight.shape[a] for a in axes) for axes in (stack, rows, columns)]
-        base = lax.stop_gradient(base_of(weight))
+        base: Any = lax.stop_gradient(weight.base) if is_lora(weight) else weight
         if is_quantized(base):
             inputs = tuple(len(stack) + axis for axis in base.in_axes)
             side = int(sorted(inputs) != list(rows))

@@ -103,6 +103,9 @@ def _obstacle(x: Array, weight: QuantizedArray) -> str | None:
         return f"the GPU kernel takes bfloat16, float16 and float32, not {x.dtype}"
     if x.dtype == jnp.float32 and jax.config.jax_default_matmul_precision not in _TF32_OR_LESS:
         return "jax_default_matmul_precision asks for more of float32 than tensor cores keep"
+    peak = max(map(abs, weight.format.levels or [1]))
+    if x.dtype != jnp.bfloat16 and not 2**-4 <= peak <= 256:  # the kernel works in float16
+        return f"a table whose largest level is {peak:g} needs bfloat16 activations"
     return "x is empty" if x.size == 0 else None
 
 

@@ -1,5 +1,6 @@
 """Each way of reading a weight, against the same function on the dequantized weight."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -227,3 +228,34 @@ def test_a_named_implementation_is_kept():
     fn = fuse(lambda w, x: j4.matmul(x, w, implementation="tpu"))
     with pytest.raises(ValueError, match="cannot run on cpu"):
         fn(j4.quantize(normal(64, 8)), X)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w: X @ w,
+        lambda w: w[IDS],
+        lambda w: lax.scan(lambda x, _: (x @ w.T, None), X, length=2)[0],
+    ],
+    ids=["product", "lookup", "scan"],
+)
+def test_scales_have_the_gradient_that_the_dense_weight_gives_them(use):
+    weight = j4.quantize(normal(64, 64), axes=1)
+
+    def gradient(run):
+        def loss(scales):
+            return (run(dataclasses.replace(weight, scales=scales)) ** 2).sum()
+
+        return jax.jit(jax.grad(loss))(weight.scales.astype("float32"))
+
+    wanted = gradient(lambda w: use(w.dequantize()))
+    assert np.abs(wanted).max() > 1
+    np.testing.assert_allclose(gradient(fuse(use, strict=True)), wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_a_gradient_of_scales_through_a_custom_rule_is_refused():
+    product = jax.custom_vjp(jnp.matmul)
+    product.defvjp(lambda x, w: (x @ w, (x, w)), lambda kept, g: (g @ kept[1].T, kept[0].T @ g))
+    weight, run = j4.quantize(normal(64, 64)), fuse(lambda w: product(X, w).sum())
+    with pytest.raises(ValueError, match="scales of argument 0 cannot be differentiated"):
+        jax.grad(lambda scales: run(dataclasses.replace(weight, scales=scales)))(weight.scales)
