@@ -1,5 +1,6 @@
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,9 @@ import pytest
 
 # The tests read folders only. Those about the hub stand in for its client.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Saving an adapter notes where its base lies. The folder goes when the process ends.
+_STATE = tempfile.TemporaryDirectory()
+os.environ["XDG_STATE_HOME"] = _STATE.name
 # Each warpgroup that waits in the GPU interpreter can hold a thread of XLA's pool, so a pool with
 # one thread for each core deadlocks on a small machine.
 os.environ.setdefault("PJRT_NPROC", "8")
@@ -123,6 +127,14 @@ def tokenizer(float_folder):
     import jaxint4
 
     return jaxint4.load_tokenizer(float_folder)
+
+
+@pytest.fixture(scope="session")
+def templates():
+    """Publishers' chat templates."""
+    if not (SHARED / "templates").is_dir():
+        pytest.skip("needs real chat templates: set JAXINT4_TEST_DATA")
+    return SHARED / "templates"
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,15 @@
 """The windows of a calibration: the model's own text, mixed with the user's."""
 
+import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxint4.calibration.text import Progress, write_text
+from jaxint4.data.calibration import sample_tokens
+from jaxint4.data.encoding import Example
+from jaxint4.data.readers import is_readable, iter_rows
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.decoder import Model
 
@@ -30,16 +35,21 @@ def check_data(model: Model, data: Any) -> np.ndarray:
     """Returns the user's tokens as one sequence."""
     if data is None:
         return np.zeros(0, np.int32)
-    if isinstance(data, str) or (tokens := np.asarray(data)).dtype.kind in "OUS":
-        raise TypeError("data is token ids, int[windows, time]. Encode text with the tokenizer.")
+    if isinstance(data, str) and not os.path.exists(os.path.expanduser(data)):
+        raise TypeError("data is a file, rows or token ids. To pass one text, put it in a list.")
+    if is_readable(data):
+        data = sample_tokens(iter_rows(data), Tokenizer(model.files))
+    elif isinstance(data, Sequence) and data and isinstance(data[0], Example):
+        data = np.concatenate([example.tokens for example in data])
+    if (tokens := np.asarray(data)).dtype.kind in "OUS":
+        raise TypeError("data is a file, rows, examples or token ids, as int[windows, time].")
     return np.asarray(model.check_tokens(tokens[None] if tokens.ndim == 1 else tokens)).ravel()
 
 
 def gather(model: Model, given: np.ndarray, count: int, seed: int, progress: Progress) -> Corpus:
     """Returns `count` windows to fit to, of which the user's text makes up at most half."""
     random, length = np.random.default_rng(seed), min(WINDOW, model.config.context)
-    has_tokenizer = model.files.text("tokenizer.json") is not None
-    start = Tokenizer(model.files).encode("")[:1] if has_tokenizer else []
+    start = Tokenizer(model.files).codec.start if model.files.has_tokenizer else []
     given, room = given[~np.isin(given, start)], length - len(start)
     whole, rest = np.split(given, [len(given) // room * room])
     theirs = random.permutation(whole.reshape(-1, room))

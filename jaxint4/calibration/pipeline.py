@@ -6,7 +6,6 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,15 +29,16 @@ from jaxint4.calibration.recipes import Recipe, check_options, recipe_for
 from jaxint4.calibration.sensitivity import Sensitivity
 from jaxint4.calibration.solver import check_finite
 from jaxint4.calibration.text import Progress
-from jaxint4.checkpoints.adapter import fingerprint
+from jaxint4.checkpoints.bases import fingerprint
 from jaxint4.checkpoints.loading import choose_formats
-from jaxint4.checkpoints.source import Location
-from jaxint4.core.checks import check_count
+from jaxint4.checkpoints.source import locate
+from jaxint4.core.checks import Location, check_count, local_path
 from jaxint4.core.format import INT4, Format
 from jaxint4.core.paths import Patterns
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.block import Block
 from jaxint4.models.decoder import Model, build_model, weight_shapes
+from jaxint4.models.files import RESCALED
 
 _MOST_WEIGHTS_IN_8_BITS = 2_000_000_000
 _STAGES_VERSION = 2  # raised when a change makes saved stages unfit to resume from
@@ -67,6 +67,7 @@ def calibrate(
     method: str = "best",
     *,
     fn: Callable[..., Any] | None = None,
+    revision: str | None = None,
     **options: Any,
 ) -> Any:
     """Quantizes a float model's linear layers so that its predictions change least.
@@ -74,14 +75,18 @@ def calibrate(
     Args:
         model: A loaded model; or a folder or hub id, which is then read one block at a time.
         fmt: Its `activations` and `rotation` give W4A8 and W4A4.
-        data: int[windows, time] from the text that matters most. The model's own is added to it.
+        data: The text that matters most: whatever `read_examples` takes or returns, or
+            int[windows, time]. The model's own text is added to it.
         method: "best", "gptq" or "awq".
         fn: For any other model: run as `fn(model, *batch)` on each batch in `data`.
+        revision: For a hub id: a branch, a tag or a commit.
         **options: `skip`, `bits`, `smooth`, `effort`, `seed`, `checkpoint_dir` and `progress`, as
             in `run`.
     """
     if fn is not None:
         return traced.calibrate_tree(model, fmt, data, method, fn=fn, **options)
+    if revision is not None:
+        model = streaming.open_model(locate(model, revision=revision))
     result = run(model, fmt, data, method, **options)
     for path, note in result.notes.items():
         warnings.warn(f"{path}: {note}.", stacklevel=2)
@@ -128,7 +133,7 @@ def run(
     if bits is not None:
         mixed.check_budget(bits, model, formats)
     key = _checked_digest(model, given, (formats, fmt.table, recipe, bits, seed))
-    journal = Journal(None if checkpoint_dir is None else Path(checkpoint_dir).expanduser(), key)
+    journal = Journal(None if checkpoint_dir is None else local_path(checkpoint_dir), key)
     journal.open()
 
     meter = _Meter(recipe, progress)
@@ -140,6 +145,8 @@ def run(
     student, records = _solve(
         model, text.fitting, formats, recipe, known, journal, meter.of("solving")
     )
+    if recipe.smooth or not recipe.feedback:
+        student = dataclasses.replace(student, files=student.files.with_config(**{RESCALED: True}))
     errors = {path: error for path, (error, _) in records.items()}
     notes = {path: note for path, (_, note) in records.items() if note}
     return Calibration(student, text, errors, notes)

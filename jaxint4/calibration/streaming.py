@@ -8,10 +8,10 @@ import jax
 
 from jaxint4.calibration import passes
 from jaxint4.checkpoints import adapter, dense, native, tensors
-from jaxint4.checkpoints.foreign import peft
-from jaxint4.checkpoints.loading import load
-from jaxint4.checkpoints.source import Location, locate
+from jaxint4.checkpoints.loading import is_adapter, load
+from jaxint4.checkpoints.source import Source, locate
 from jaxint4.checkpoints.weights import prepare
+from jaxint4.core.checks import Location
 from jaxint4.core.format import Format
 from jaxint4.core.nearest import quantize_array
 from jaxint4.models.block import Block
@@ -38,10 +38,10 @@ class Blocks:
         return map(self.make, range(self.count))
 
 
-def open_model(location: Location) -> Model:
+def open_model(location: Location | Source) -> Model:
     """Returns a float model that reads each block from its files when asked for it."""
     source = locate(location, [native.MANIFEST, tensors.INDEX])
-    if adapter.is_adapter(source) or peft.is_adapter(source):
+    if is_adapter(source):
         raise ValueError(f"{source} holds an adapter. Merge it first.")
     if adapter.is_rounded(source):
         raise ValueError(f"{source} is quantized already, and {ROUNDED_TWICE}")
@@ -49,8 +49,10 @@ def open_model(location: Location) -> Model:
     if source.has(native.MANIFEST) or files.text("config.json") is None:
         return load(location)  # Orbax reads a checkpoint whole
 
+    parse_config(files.json("config.json"))  # before the weights are fetched
+    stored, files = dense.open_tensors(source, files)
     config = parse_config(files.json("config.json"))
-    read = dense.open_weights(source, weight_shapes(config))
+    read = dense.open_weights(stored, source, weight_shapes(config))
     paths = build_model(config, lambda path, _: path, "float32", files)
 
     def fill(tree: Any) -> Any:

@@ -59,17 +59,20 @@ def write_text(
 def default_prompts(model: Model, seed: int = 0) -> list[list[int]]:
     """Returns the openings, ordered so that any run of them holds each kind in proportion."""
     random = np.random.default_rng(seed)
-    if model.files.text("tokenizer.json") is None:
+    if not model.files.has_tokenizer:
         return random.integers(model.config.vocab, size=(_MOST_ROWS, 1)).tolist()
     tokenizer = Tokenizer(model.files)
 
     def ask(request: str) -> list[int]:
         if tokenizer.chat_template is None:
-            return tokenizer.encode(f"User: {request}\nAssistant:")
+            return tokenizer.encode_start(f"User: {request}\nAssistant:")
         return tokenizer.encode_chat([{"role": "user", "content": request}])
 
     texts = openings.PROSE, openings.CODE, openings.MATHEMATICS, openings.LANGUAGES
-    kinds = [*(list(map(tokenizer.encode, kind)) for kind in texts), [*map(ask, openings.REQUESTS)]]
+    kinds = [
+        *(list(map(tokenizer.encode_start, kind)) for kind in texts),
+        [*map(ask, openings.REQUESTS)],
+    ]
     placed = [
         ((place + 0.5) / len(kind), ids)
         for kind in kinds

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -89,6 +90,7 @@ def write(text: str, staging: Path, folder: Path) -> None:
         if is_ours(folder / name) or not ((folder / name).exists() or (folder / name).is_symlink()):
             (staging / name).write_bytes(text.encode())
             return
+    warnings.warn(f"No model card is written, since {' and '.join(NAMES)} are yours.", stacklevel=3)
 
 
 def read(folder: Path) -> Card | None:

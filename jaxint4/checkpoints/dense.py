@@ -1,6 +1,7 @@
 """The float layout that transformers reads and writes."""
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,40 @@ from jaxint4.core.format import Format
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees import dequantize, named_leaves
 from jaxint4.models.decoder import Model
+from jaxint4.models.families import parse_config
+from jaxint4.models.files import Files
 
 # Takes a path, and optionally the format that a float weight will be given.
 Reader = Callable[..., Any]
 
 
+def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
+    """Returns the tensors, and the files with a config that says truly whether the head is tied.
+
+    Like transformers, it takes a tied table under either name, and unties two that differ.
+    """
+    tensors, head, embedding = Tensors(source), *map(tensor_name, ("lm_head", "embed_tokens"))
+    stored = [name for name in tensors.shapes() if name.startswith(f"{module_name('lm_head')}.")]
+    if not (stored and parse_config(files.json("config.json")).tied):
+        return tensors, files
+    if stored == [head] and embedding not in tensors:
+        tensors.rename(head, embedding)
+    elif stored == [head] and np.array_equal(tensors.mapped(head), tensors.mapped(embedding)):
+        tensors.forget(head)
+    else:
+        warnings.warn(
+            f"{source} ties the head to the embedding in config.json, but stores a head of its "
+            "own. That head is used, as in transformers.",
+            stacklevel=2,
+        )
+        files = files.with_config(tie_word_embeddings=False)
+    return tensors, files
+
+
 def open_weights(
-    source: Source, shapes: dict[str, tuple[int, ...]], mesh: Mesh | None = None
+    tensors: Tensors, source: Source, shapes: dict[str, tuple[int, ...]], mesh: Mesh | None = None
 ) -> Reader:
     """Checks the files against the shape wanted at each path, and returns a reader of paths."""
-    tensors = Tensors(source)
     check_tensors(tensors, source, specs(shapes))
     return functools.partial(read, tensors, mesh)
 
@@ -62,7 +87,7 @@ def check_tensors(
         unused: Further tensors that the files may hold.
     """
     found = tensors.shapes()
-    # Older files also hold the rotary frequencies, or a second copy of a tied head.
+    # Older files also hold the rotary frequencies.
     extra = found.keys() - wanted.keys() - set(unused)
     extra = {name for name in extra if not name.endswith("rotary_emb.inv_freq")}
     if missing := [name for name in wanted if name not in found]:
@@ -78,11 +103,6 @@ def check_tensors(
             )
         if (kind := tensors.type_name(name)) not in types:
             raise ValueError(f"{name} has type {kind}, but must be {' or '.join(types)}.")
-    head, embedding = map(tensor_name, ("lm_head", "embed_tokens"))
-    if head in extra and embedding in wanted:
-        if not np.array_equal(tensors[head], tensors[embedding]):
-            raise ValueError(f"config.json ties {head} to the embedding, but the two differ.")
-        extra.remove(head)
     if extra:
         raise ValueError(
             f"{source} has weights that its config lacks: {list_names(sorted(extra))}."

@@ -8,38 +8,52 @@ from pathlib import Path
 
 from jaxint4.checkpoints import card, native, swap, tensors
 from jaxint4.checkpoints.foreign import packed, peft
+from jaxint4.checkpoints.source import matching
 from jaxint4.core.processes import is_leader, wait_for_all
 from jaxint4.models import files
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-_FOREIGN = (*packed.SIDE_FILES, peft.CONFIG, peft.WEIGHTS, peft.BASE)
-_OWN = (*files.NAMES, *tensors.PATTERNS, native.ARRAYS, native.MANIFEST, *_FOREIGN)
+_NATIVE = (native.ARRAYS, native.MANIFEST)
+_SMALL_FILES = tuple(dict.fromkeys(pattern.partition("/")[0] for pattern in files.PATTERNS))
+_FOREIGN = (*tensors.PATTERNS, *packed.SIDE_FILES, peft.CONFIG, peft.WEIGHTS, peft.BASE)
 _WEIGHTS = (tensors.SINGLE, tensors.INDEX, native.MANIFEST, peft.WEIGHTS)
 
 
 def own_entries(folder: Path) -> list[Path]:
-    """What a save would replace. The entry that marks a whole checkpoint comes last."""
-    entries = [path for pattern in _OWN for path in folder.glob(pattern)]
+    """The parts of the checkpoint in a folder. The entry that marks it as whole comes last."""
+    patterns = _NATIVE + _SMALL_FILES + _FOREIGN
+    if (folder / native.MANIFEST).exists():
+        patterns = _NATIVE + _SMALL_FILES * (native.kind_of(folder) != "tree")
+    entries = matching(folder, patterns)
     entries += filter(card.is_ours, (folder / name for name in card.NAMES))
-    return sorted(entries, key=lambda path: path.name in _WEIGHTS)
+    entries.sort(key=lambda path: path.name in _WEIGHTS)
+    return entries if entries and entries[-1].name in _WEIGHTS else []
 
 
-def check_destination(folder: Path, overwrite: bool) -> None:
-    """Raises if a save to this folder would be refused."""
+def check_writable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"{nearest} is a file, and a checkpoint needs a folder.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise PermissionError(f"{nearest} is not writable.")
+
+
+def check_destination(folder: Path, overwrite: bool, is_model: bool = True) -> None:
+    """Raises if a save to this folder would be refused."""
+    check_writable(folder)
     swap.recover(folder)
     if not overwrite and {path.name for path in folder.glob("*")} - {swap.WORK, swap.LOCK}:
         raise FileExistsError(
             f"{folder} is not empty. Choose another folder, or replace the checkpoint in it with "
             "overwrite=True (--force)."
         )
-    own = own_entries(folder)
-    if own and own[-1].name not in _WEIGHTS:
-        raise FileExistsError(f"{own[0]} is in the way, and is not part of a whole checkpoint.")
+    # These would be replaced, or be taken for a part of the new checkpoint.
+    taken = matching(folder, _NATIVE + (_SMALL_FILES + _FOREIGN) * is_model)
+    if strays := sorted(set(taken) - set(own_entries(folder))):
+        raise FileExistsError(
+            f"{strays[0]} is in the way, and is not part of the checkpoint that would be replaced. "
+            "Move it, or choose another folder."
+        )
 
 
 def check_apart(folder: Path, source: Path) -> None:
@@ -52,14 +66,14 @@ def check_apart(folder: Path, source: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
+def staged(folder: Path, overwrite: bool, is_model: bool = True) -> Iterator[Path]:
     """Gives an empty folder whose entries, once all are written, move into `folder`.
 
     The processes of a job must all see the same `folder`, and all come here.
     """
-    check_destination(folder, overwrite)
+    check_destination(folder, overwrite, is_model)
     wait_for_all("checked")
-    with _staged(folder, overwrite) if is_leader() else contextlib.nullcontext():
+    with _staged(folder, overwrite, is_model) if is_leader() else contextlib.nullcontext():
         wait_for_all("staged")
         if not swap.staging(folder).is_dir():
             raise FileNotFoundError(f"{folder} must be on a file system that all processes share.")
@@ -69,12 +83,12 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _staged(folder: Path, overwrite: bool) -> Iterator[None]:
+def _staged(folder: Path, overwrite: bool, is_model: bool) -> Iterator[None]:
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with swap.opened(folder):
-            check_destination(folder, overwrite)
+            check_destination(folder, overwrite, is_model)
             (staging := swap.staging(folder)).mkdir(parents=True)
             yield
             names = ([path.name for path in own_entries(x)] for x in (folder, staging))

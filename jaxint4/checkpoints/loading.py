@@ -10,13 +10,15 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxint4.checkpoints import adapter as adapters
-from jaxint4.checkpoints import dense, native, tensors
+from jaxint4.checkpoints import card, dense, native, tensors
+from jaxint4.checkpoints.bases import Base
 from jaxint4.checkpoints.checks import is_whole
 from jaxint4.checkpoints.containers import Shapes, check_shapes, in_containers
 from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.native import DTYPES
-from jaxint4.checkpoints.source import Location, Source, locate
+from jaxint4.checkpoints.source import Source, locate
 from jaxint4.checkpoints.weights import prepare
+from jaxint4.core.checks import Location
 from jaxint4.core.format import Format
 from jaxint4.core.meshes import check_mesh, place_weight, shard, warn_of_copies
 from jaxint4.core.paths import Patterns, select
@@ -24,15 +26,19 @@ from jaxint4.core.trees import map_weights, quantize
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.decoder import TABLES, Model, build_model, default_dtype, weight_shapes
 from jaxint4.models.families import parse_config
+from jaxint4.models.files import RESCALED, Files
+
+_DESCRIPTIONS = native.MANIFEST, tensors.INDEX, *card.NAMES  # fetched before any weights
 
 
 def load(
-    location: Location,
+    location: Location | Source,
     dtype: DTypeLike | None = None,
     format: Format | None = None,
     mesh: Mesh | None = None,
     *,
-    adapter: Location | None = None,
+    revision: str | None = None,
+    adapter: Location | Source | None = None,
     skip: Patterns = (),
     head_format: Format | None = None,
     like: Any = None,
@@ -47,6 +53,7 @@ def load(
             CPU, where they are float32.
         format: Quantize each linear layer as it is read.
         mesh: Spread the weights over its axes "data" and "model"; see `make_mesh`.
+        revision: For a hub id: a branch, a tag or a commit.
         adapter: A folder from `finetune`, `save_adapter` or PEFT, to put on this base. Given as
             the location instead, it finds its own base.
         skip: Globs for layers to leave unquantized, such as "layers/0" or "down_proj".
@@ -61,9 +68,9 @@ def load(
     if skip and not format:
         raise ValueError("skip names layers to leave unquantized, so it needs a format.")
     dtype, mesh = float_type(dtype), None if mesh is None else check_mesh(mesh)
-    source = locate(location, [native.MANIFEST, tensors.INDEX])
+    source = locate(location, _DESCRIPTIONS, revision)
     manifest = native.find_manifest(source)
-    if adapter is not None or peft.is_adapter(source) or adapters.is_adapter(source):
+    if adapter is not None or is_adapter(source):
         if skip or head_format or like is not None:
             raise ValueError("An adapter needs its base as it was: no skip, head_format or like.")
         folder = source if adapter is None else locate(adapter, [native.MANIFEST])
@@ -94,19 +101,29 @@ def _load_model(
     files, manifest = source.files(), native.find_manifest(source)
     if files.text("config.json") is None:
         raise FileNotFoundError(f"{source} is not a checkpoint: it has no config.json.")
-    settings = files.json("config.json")
-    config = parse_config(settings)
+    config, foreign = parse_config(files.json("config.json")), None
+    choose_formats(weight_shapes(config), fmt, skip, head_format)  # before weights are fetched
+    if not manifest:
+        if foreign := packed.read_settings(source):
+            packed.reader(foreign)
+        stored, files = dense.open_tensors(source, files)
+        config = parse_config(files.json("config.json"))
     shapes = weight_shapes(config)
     formats = choose_formats(shapes, fmt, skip, head_format)
     if manifest:
         read = _read_native(source, manifest, shapes, mesh, None if fmt else progress)
         progress = progress if fmt else None  # it follows whichever takes the time
-    elif foreign := packed.read_settings(source):
-        read = packed.open_weights(source, foreign, shapes, mesh)
+    elif foreign:
+        read = packed.open_weights(stored, source, foreign, shapes, mesh)
+        settings = files.json("config.json")
         settings.pop("quantization_config", None)  # it describes the files, not the model
         files = files.with_json("config.json", settings)
     else:
-        read = dense.open_weights(source, shapes, mesh)
+        read = dense.open_weights(stored, source, shapes, mesh)
+    # Our card gives the method. Without one, the awq layout means the awq method.
+    made = card.read(source.folder)
+    if made.is_rescaled if made else foreign and foreign.get("quant_method") == "awq":
+        files = files.with_config(**{RESCALED: True})
 
     weights = {}
     for path in shapes:
@@ -123,65 +140,90 @@ def _load_model(
     return build_model(config, lambda path, _: weights[path], dtype, files)
 
 
-def load_base(location: Location, fmt: Format | None, **options: Any) -> tuple[Model, Source]:
+def is_adapter(source: Source) -> bool:
+    return peft.is_adapter(source) or adapters.is_adapter(source)
+
+
+def load_base(source: Source, fmt: Format | None, **options: Any) -> Model:
     """Returns a model to put adapters on, rounded to `fmt` unless it is quantized already."""
-    source = locate(location, [native.MANIFEST, tensors.INDEX])
-    if adapters.is_adapter(source) or peft.is_adapter(source):
+    source.fetch(_DESCRIPTIONS)
+    if is_adapter(source):
         raise ValueError(f"{source} holds an adapter, not a base. Merge it first.")
-    model = load(location, format=None if adapters.is_rounded(source) else fmt, **options)
+    model = load(source, format=None if adapters.is_rounded(source) else fmt, **options)
     if not isinstance(model, Model):
         raise ValueError(f"{source} holds a plain tree, not a language model.")
-    return model, source
+    return model
+
+
+def _load_recorded(
+    known: Base, base: Source, dtype: np.dtype | None, fmt: Format | None, **options: Any
+) -> Model:
+    """Loads the base that an adapter records, or refuses another."""
+    model = load_base(base, fmt or known.format, **options)
+    known.check(model, base)
+    if dtype is None:
+        return model
+    # Only now, since rounding a narrowed weight gives other codes.
+    model = map_weights(lambda path, weight: prepare(path, weight, dtype, None), model)
+    return dataclasses.replace(model, dtype=dtype)
 
 
 def _load_adapted(
     folder: Source, base: Source | None, dtype: np.dtype | None, fmt: Format | None, **options: Any
 ) -> Model:
-    adapter = adapters.read(folder)
-    try:
-        model, base = load_base(str(base or adapter.base), fmt or adapter.format, **options)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(
-            f"The base of {folder} is missing: {error} If it has moved, give it as the model, with "
-            "this folder as the adapter."
-        ) from error
-    adapters.check_base(adapter, model, base)
-    if dtype is not None:  # only now, since rounding a narrowed weight gives other codes
-        model = map_weights(lambda path, weight: prepare(path, weight, dtype, None), model)
-        model = dataclasses.replace(model, dtype=dtype)
-    return adapters.attach(model, adapter.weights)
+    weights, known = adapters.read(folder)
+    model = _load_recorded(known, base or known.find(folder), dtype, fmt, **options)
+    return adapters.attach(_with_files_of(folder, model), weights)
 
 
 def _load_peft(
     folder: Source, base: Source | None, dtype: np.dtype | None, fmt: Format | None, **options: Any
 ) -> Model:
     settings = peft.read_settings(folder)
-    base = locate(base or peft.find_base(folder, settings), [native.MANIFEST, tensors.INDEX])
+    base = locate(base or peft.find_base(folder, settings), _DESCRIPTIONS)
     manifest = native.find_manifest(base)
     if (manifest and manifest.kind != "model") or (base != folder and peft.is_adapter(base)):
         raise ValueError(f"{base} holds an adapter or a plain tree, not a base.")
-    peft.check_basis(folder, settings, base)
-    model = _load_model(base, dtype, fmt, **options)
-    model = dataclasses.replace(model, files=peft.with_tokenizer(model.files, folder))
-    return adapters.attach(model, peft.read(folder, settings, model))
+    if (known := peft.recorded_base(folder)) and not known.has_files_of(base):
+        model = _load_recorded(known, base, dtype, fmt, **options)
+    else:
+        model = _load_model(base, dtype, fmt, **options)
+    if not known:
+        peft.check_not_rescaled(folder, settings, base, model)
+    return adapters.attach(_with_files_of(folder, model), peft.read(folder, settings, model))
+
+
+def _with_files_of(adapter: Source, model: Model) -> Model:
+    return dataclasses.replace(model, files=model.files.under(adapter.files()))
 
 
 def base_of_adapter(source: Source) -> Source | None:
     """Returns where an adapter's base is, or None for any other checkpoint."""
     if peft.is_adapter(source):
         return peft.find_base(source, peft.read_settings(source))
-    return locate(adapters.read(source).base) if adapters.is_adapter(source) else None
+    return adapters.read(source).base.find(source) if adapters.is_adapter(source) else None
 
 
-def load_tokenizer(location: Location) -> Tokenizer:
-    """Returns the tokenizer in a folder or a hub repository."""
-    source = locate(location)
+def load_tokenizer(
+    location: Location | Source, *, revision: str | None = None, adapter: Location | None = None
+) -> Tokenizer:
+    """Returns the tokenizer of the model that `load` gives for the same arguments."""
+    return Tokenizer(load_files(locate(location, revision=revision), adapter))
+
+
+def load_files(source: Source, adapter: Location | Source | None = None) -> Files:
+    """An adapter's own tokenizer, chat template and stop tokens take the place of its base's."""
     files = source.files()
-    if peft.is_adapter(source) and files.text("tokenizer.json") is None:
-        files = peft.with_tokenizer(
-            peft.find_base(source, peft.read_settings(source)).files(), source
-        )
-    return Tokenizer(files)
+    if adapter is not None:
+        return files.under(locate(adapter).files())
+    if not peft.is_adapter(source):  # a native adapter has all of its base's files
+        return files
+    try:
+        return peft.find_base(source, peft.read_settings(source)).files().under(files)
+    except (OSError, ValueError):
+        if not files.has_tokenizer:
+            raise
+        return files
 
 
 def float_type(dtype: DTypeLike | None) -> np.dtype | None:

@@ -27,7 +27,7 @@ from jaxint4.models.files import parse_json
 
 MANIFEST = "jaxint4.json"
 ARRAYS = "jaxint4.orbax"
-VERSION = 2
+VERSION = 3
 MOST_MANIFEST_BYTES = 256 << 20
 _JSON_DEPTH = 4 * structure.MOST_DEPTH  # a dict takes three levels
 DTYPES = ("float32", "bfloat16", "float16")
@@ -81,7 +81,7 @@ def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None
     sums = zip(arrays, checksums(arrays), strict=True)
     manifest = Manifest(kind, dtype, described, [(a.shape, a.dtype.name, crc) for a, crc in sums])
     if any(key in structure.ADDED for key in structure.keys_in(described)):
-        version = VERSION
+        version = max(version, 2)
     about = "jaxint4", version, __version__, manifest.checksum()
     text = json.dumps(dict(zip(_ABOUT, about, strict=True)) | vars(manifest))
 
@@ -96,6 +96,14 @@ def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None
 
 def find_manifest(source: Source) -> Manifest | None:
     return read_manifest(source) if source.has(MANIFEST) else None
+
+
+def kind_of(folder: Path) -> str | None:
+    """What the native checkpoint in a folder holds; None if there is none, or it is damaged."""
+    try:
+        return read_manifest(Source(folder)).kind
+    except (ValueError, OSError):
+        return None
 
 
 def read_manifest(source: Source) -> Manifest:

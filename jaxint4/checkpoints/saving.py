@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 
-from jaxint4.checkpoints import adapter, dense, native
+from jaxint4.checkpoints import adapter, bases, dense, native
 from jaxint4.checkpoints import card as cards
 from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.folder import check_apart, check_destination, staged
 from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.loading import load_base
-from jaxint4.checkpoints.source import Location, Source
+from jaxint4.checkpoints.source import Source, locate
 from jaxint4.core.adapters import without_lora
+from jaxint4.core.checks import Location, local_path
 from jaxint4.core.lora import is_lora
 from jaxint4.core.trees import named_leaves
 from jaxint4.models.decoder import Model
@@ -30,7 +31,8 @@ def save(
     *,
     overwrite: bool = False,
     card: Card | None = None,
-    base: Location | None = None,
+    base: Location | Source | None = None,
+    revision: str | None = None,
 ) -> None:
     """Writes a model, with its tokenizer, or any pytree. A save that fails changes nothing.
 
@@ -44,6 +46,7 @@ def save(
         card: The base, method and quality to put in the model card.
         base: For "peft": the folder or hub id where other tools find the base, which is read again
             as a check. Without it, the base is written too, in a subfolder.
+        revision: The branch, tag or commit of that base on the hub.
     """
     check_layout(layout)
     if layout != "native" and jax.process_count() > 1:
@@ -55,6 +58,8 @@ def save(
         raise TypeError(f"card must be a jaxint4.Card; got {card!r}.")
     if base is not None and layout != "peft":
         raise ValueError("base is for the peft layout. To name it in the model card, use card.")
+    if revision is not None and base is None:
+        raise ValueError("revision is that of base, which is missing.")
     if not isinstance(tree, Model) and (layout != "native" or card):
         raise TypeError(
             f"Only a loaded model has a card or the {layout} layout. Save it as 'native'."
@@ -64,10 +69,12 @@ def save(
             raise ValueError("The model's config no longer matches the config.json in its files.")
         for leaf in named_leaves(tree):
             check_finite(leaf.names[0], leaf.value)
-    folder = Path(folder).expanduser().absolute()
-    with staged(folder, overwrite) as staging:
+    folder = local_path(folder).absolute()
+    with staged(folder, overwrite, isinstance(tree, Model)) as staging:
         if layout == "peft":
-            notes = _write_peft(tree, staging, folder, base)
+            notes = _write_peft(
+                tree, staging, folder, None if base is None else locate(base, revision=revision)
+            )
         else:
             notes = _write(tree, staging, layout)
         if (card or layout != "native") and jax.process_index() == 0:
@@ -94,7 +101,7 @@ def _write(tree: Any, folder: Path, layout: str) -> list[str]:
     return export.cautions
 
 
-def _write_peft(model: Model, staging: Path, folder: Path, base: Location | None) -> list[str]:
+def _write_peft(model: Model, staging: Path, folder: Path, base: Source | None) -> list[str]:
     """An adapter is right only on the very weights it was trained on, so other tools need those."""
     peft.adapters_of(model)
     if base is None:
@@ -104,44 +111,56 @@ def _write_peft(model: Model, staging: Path, folder: Path, base: Location | None
         )
         (staging / peft.BASE).mkdir()
         notes = _write(bare, staging / peft.BASE, layout)
-        peft.write(model, staging, str(folder / peft.BASE))
+        fmt = bases.kernel_format(model)
+        peft.write(model, staging, bases.describe(model, Source(staging / peft.BASE), fmt, True))
         return [f"The base is in the subfolder {peft.BASE}, in the {layout} layout", *notes]
-    loaded, source = load_base(base, None, mesh=model.mesh)
-    check_apart(folder, source.folder)
-    is_native = source.has(native.MANIFEST)
-    if is_native or adapter.fingerprint(loaded) != adapter.fingerprint(model):
+    check_apart(folder, base.folder)
+    loaded = load_base(base, None, mesh=model.mesh)
+    known = bases.describe(model, base, None, digest_files=not base.has(native.MANIFEST))
+    if base.has(native.MANIFEST) or bases.fingerprint(loaded) != known.fingerprint:
         raise ValueError(
-            f"{source} does not give other tools this model's base. Leave base out, and it is "
+            f"{base} does not give other tools this model's base. Leave base out, and it is "
             "written with the adapter."
         )
-    peft.write(model, staging, str(source))
+    peft.write(model, staging, known)
+    known.remember(base)
     return []
 
 
 def save_adapter(
-    model: Model, folder: Location, base: Location, *, overwrite: bool = False
+    model: Model,
+    folder: Location,
+    base: Location,
+    *,
+    revision: str | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Writes only a model's adapters. `load` opens the folder as base plus adapters.
 
     Args:
         base: The folder or hub id that the model was loaded from. It is read again, as a check.
+        revision: The one that was loaded from the hub. The adapter records its commit.
     """
     if not isinstance(model, Model) or not any(is_lora(x.value) for x in named_leaves(model)):
         raise TypeError("save_adapter takes a loaded model with adapters. Otherwise, use save.")
-    check_destination(Path(folder).expanduser(), overwrite)
-    loaded, source = load_base(base, adapter.kernel_format(model), mesh=model.mesh)
-    if adapter.fingerprint(loaded) != adapter.fingerprint(model):
+    check_destination(local_path(folder), overwrite)
+    source = locate(base, revision=revision)
+    loaded = load_base(source, bases.kernel_format(model), mesh=model.mesh)
+    if bases.fingerprint(loaded) != bases.fingerprint(model):
         raise ValueError(f"{source} does not give this model's base. Save the base, and name that.")
-    write_adapter(model, Path(folder).expanduser(), source, overwrite)
+    write_adapter(model, local_path(folder), adapter.record(model, source), source, overwrite)
 
 
-def write_adapter(model: Model, folder: Path, base: Source, overwrite: bool) -> None:
+def write_adapter(
+    model: Model, folder: Path, base: bases.Base, source: Source, overwrite: bool
+) -> None:
     """`save_adapter`, for a model that is known to have come from `load_base`."""
-    check_apart(folder, base.folder)
+    check_apart(folder, source.folder)
     for leaf in named_leaves(model):
         check_finite(leaf.names[0], leaf.value)
     with staged(folder.absolute(), overwrite) as staging:
         adapter.write(model, staging, base)
+    base.remember(source)
 
 
 def check_layout(layout: str) -> None:

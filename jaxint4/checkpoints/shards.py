@@ -23,9 +23,9 @@ _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 class _File:
     """The header comes first and is written last, in room that the format lets spaces fill."""
 
-    def __init__(self, path: Path, room: int) -> None:
+    def __init__(self, path: Path, room: int, metadata: dict[str, str] | None = None) -> None:
         self.path, self.names, self.size = path, list[str](), 0
-        self._header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        self._header: dict[str, Any] = {"__metadata__": {"format": "pt"} | (metadata or {})}
         self._start = self._end = room + -room % 64
         self._left, self._odd = room - _ENTRY_BYTES, dict[str, np.ndarray]()
         path.touch()
@@ -63,8 +63,9 @@ class _File:
                 os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
 
 
-def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
-    file = _File(path, sum(len(name) + _ENTRY_BYTES for name in ["", *tensors]))
+def write_file(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    room = sum(len(name) + _ENTRY_BYTES for name in [json.dumps(metadata), *tensors])
+    file = _File(path, room, metadata)
     for name, tensor in tensors.items():
         file.add(name, tensor)
     file.finish()

@@ -1,6 +1,7 @@
 """Finding a checkpoint: a folder, or a repository on the Hugging Face hub."""
 
 import dataclasses
+import glob
 import os
 import re
 from collections.abc import Sequence
@@ -8,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxint4.checkpoints import swap
+from jaxint4.core.checks import Location, local_path
 from jaxint4.models import files
 from jaxint4.models.files import Files, parse_json
-
-Location = str | os.PathLike[str]
 
 # Small files that hold other tools' settings.
 _MARKS = "adapter_config.json", "quant*_config.json"
 MOST_SETTINGS_BYTES, MOST_TABLE_BYTES = 16 << 20, 128 << 20
-_TABLES = "tokenizer.json", ".index.json"  # a line for each token, or for each tensor
+_TABLES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", ".index.json"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -30,10 +30,20 @@ class Source:
     def __str__(self) -> str:
         return self.hub_id or str(self.folder)
 
+    @property
+    def name(self) -> str:
+        """What to call it in files that are shared: the hub id, or the folder's own name."""
+        return self.hub_id or Path(os.path.abspath(self.folder)).name
+
+    @property
+    def revision(self) -> str | None:
+        """The commit on the hub, which is what the cache names the folder after."""
+        return self.folder.name if self.hub_id else None
+
     def fetch(self, patterns: Sequence[str]) -> None:
         """Downloads these files too, from the same revision."""
         if self.hub_id and patterns:
-            _download(self.hub_id, patterns, revision=self.folder.name)
+            _download(self.hub_id, patterns, self.revision)
 
     def has(self, name: str) -> bool:
         """True of a broken link too, so that reading it fails and no setting is passed over."""
@@ -53,7 +63,17 @@ class Source:
         return parse_json(self.read(name), self.folder / name) if self.has(name) else {}
 
     def files(self) -> Files:
-        return Files(tuple((name, self.read(name)) for name in files.NAMES if self.has(name)))
+        found = (
+            path.relative_to(self.folder).as_posix()
+            for path in matching(self.folder, files.PATTERNS)
+        )
+        return Files(tuple((name, self.read(name)) for name in found))
+
+
+def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """The entries that match, broken links included."""
+    found = (name for pattern in patterns for name in sorted(glob.glob(pattern, root_dir=folder)))
+    return [folder / name for name in found]
 
 
 def locate(
@@ -69,15 +89,17 @@ def locate(
         return location
     if not isinstance(location, str | os.PathLike) or location == "":
         raise TypeError(f"A checkpoint is named by a folder or a hub id; got {location!r}.")
-    path = Path(location).expanduser()
+    path = local_path(location)
     if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"{path} is a folder, and only a model on the hub has a revision.")
         swap.recover(path)
         return Source(path.absolute())
     if path.exists():
         raise NotADirectoryError(f"{path} is a file. Give the folder that holds the checkpoint.")
     if not (isinstance(location, str) and HUB_ID.fullmatch(location)):
         raise FileNotFoundError(f"{path} is neither a folder nor a hub id such as owner/name.")
-    names = files.NAMES if tokenizer else ["config.json"]
+    names = files.PATTERNS if tokenizer else ["config.json"]
     return Source(_download(location, [*names, *_MARKS, *patterns], revision), location)
 
 

@@ -49,6 +49,12 @@ class Tensors:
                 raise ValueError(f"{min(repeated)} is in two shards of {source}.")
             self._entries |= entries
 
+    def rename(self, old: str, new: str) -> None:
+        self._entries[new] = self._entries.pop(old)
+
+    def forget(self, name: str) -> None:
+        del self._entries[name]
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self._entries.items()}
 
@@ -111,6 +117,14 @@ def find_shards(source: Source, single: str = SINGLE) -> list[Path]:
         pickled = " Pickled weights (.bin, .pt) are never read." if missing == [single] else ""
         raise FileNotFoundError(f"{source} has no {list_names(missing)}.{pickled}")
     return [source.folder / name for name in names]
+
+
+def read_metadata(source: Source, single: str) -> dict[str, str]:
+    """The text that a checkpoint's first file holds beside its tensors."""
+    path = find_shards(source, single)[0]
+    _read_header(path)  # which names any damage
+    with safetensors.safe_open(path, "numpy", backend="pread") as file:
+        return file.metadata() or {}
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:

@@ -1,10 +1,10 @@
 """The `jaxint4` command: one thin module for each subcommand."""
 
+import contextlib
 import io
 import os
 import sys
 import warnings
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
@@ -17,8 +17,10 @@ from jaxint4.cli.evaluate import evaluate
 from jaxint4.cli.finetune import finetune
 from jaxint4.cli.generate import generate
 from jaxint4.cli.merge import merge
+from jaxint4.cli.preview import preview
 from jaxint4.cli.quantize import quantize
 from jaxint4.cli.summary import summary
+from jaxint4.core.user_folders import user_folder
 
 app = typer.Typer(
     help="Run language models in 4 bits. MODEL is a folder or a Hugging Face hub id.",
@@ -27,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (quantize, convert, generate, chat, finetune, merge, evaluate, summary):
+for command in (quantize, convert, generate, chat, preview, finetune, merge, evaluate, summary):
     app.command()(command)
 
 
@@ -56,8 +58,8 @@ def _keep_compiled_code() -> None:
     # Only a job's first process writes the cache, and processes that disagree on a hit can hang.
     is_job = bool(os.environ.get("JAX_COORDINATOR_ADDRESS"))
     if jax.config.jax_compilation_cache_dir is None and not is_job:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxint4"))
+        with contextlib.suppress(OSError):
+            jax.config.update("jax_compilation_cache_dir", str(user_folder("cache")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         # A full disk, or an entry that a kill cut short, only costs the time to compile.
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

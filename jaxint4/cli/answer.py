@@ -1,13 +1,17 @@
-"""What `generate` and `chat` share: their precision options, and one timed answer."""
+"""What `generate` and `chat` share: their options, and one timed answer."""
 
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from jaxint4.cli.console import note, show, show_json
 from jaxint4.core.activations import with_activations
+from jaxint4.core.checks import local_path
+from jaxint4.data.chat.messages import conversation, from_json
+from jaxint4.data.readers.text_files import read_lines
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.generation.decoding import LONGEST_BURST
 from jaxint4.generation.generate import generate_tokens
@@ -22,6 +26,19 @@ Activations = Annotated[
     Literal["int8", "int4"] | None,
     Option(help="Round the quantized layers' inputs. int8 reads prompts faster on a CPU."),
 ]
+ToolsFile = Annotated[
+    Path | None, Option(metavar="FILE", help="A JSON list of the functions that it may call.")
+]
+TemplateKwargs = Annotated[
+    str | None, Option(metavar="JSON", help='For the template, as in {"enable_thinking": false}.')
+]
+
+
+def template_inputs(tools: Path | None, variables: str | None) -> dict[str, Any]:
+    """Returns those two options, checked, as arguments of `encode_prompt`."""
+    listed = "".join(read_lines(local_path(tools))) if tools else None
+    given = conversation([], listed, from_json(variables, "--chat-template-kwargs"))
+    return {"tools": given.tools, "chat_template_kwargs": given.variables}
 
 
 def rounding(model: Model, activations: Activations) -> Model:

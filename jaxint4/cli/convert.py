@@ -12,13 +12,15 @@ from jaxint4.checkpoints import native
 from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
 from jaxint4.checkpoints.foreign import packed, peft
-from jaxint4.checkpoints.loading import base_of_adapter
+from jaxint4.checkpoints.loading import base_of_adapter, load_files
 from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
 from jaxint4.checkpoints.source import Source, locate
 from jaxint4.cli import options
 from jaxint4.cli.console import progress_bar, show, show_json
-from jaxint4.data.windows import open_text
+from jaxint4.core.checks import local_path
+from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.reports.evaluation import evaluate
+from jaxint4.reports.scored import opened
 
 _TOKENS = 16384  # of the text that the model card's figures are measured on
 
@@ -34,20 +36,25 @@ def convert(
     adapter: options.Adapter = None,
     dtype: Annotated[options.FloatType | None, Option(help="The float weights' type.")] = None,
     force: Annotated[bool, Option("--force", help="Replace a checkpoint in OUT.")] = False,
+    revision: options.Revision = None,
     as_json: options.Json = False,
 ) -> None:
     """Write the same weights in another layout. Nothing is quantized again."""
     check_layout(layout)
     if reference and not text:
         raise ValueError("--reference is compared on a text, so it needs --text.")
-    out, source = out.expanduser(), locate(adapter or name, [native.MANIFEST, *cards.NAMES])
-    base = locate(name, [native.MANIFEST]) if adapter else base_of_adapter(source)
+    out, wanted = local_path(out), [native.MANIFEST, *cards.NAMES]
+    origin = locate(name, wanted, revision)
+    source = locate(adapter, wanted) if adapter else origin
+    base = origin if adapter else base_of_adapter(source)
     for given in filter(None, (source, base, locate(reference) if reference else None)):
         check_apart(out, given.folder)
     check_destination(out, force)
-    passages = text and open_text(text)
+    if text:
+        files = load_files(origin, adapter)
+        passages = opened(text, Tokenizer(files), None, options.context_of(files), _TOKENS)
 
-    model = options.load_model(name, dtype, adapter=adapter)
+    model = options.load_model(origin, dtype, adapter=adapter)
     card = cards.read(source.folder) or Card(str(base or source), _method(source, base))
     if text:
         if layout in packed.LAYOUTS:  # a layout that cannot hold the model refuses before scoring
@@ -61,7 +68,7 @@ def convert(
         found = {f"{key} {where}": x for key, x in vars(scores).items() if key != "tokens"}
         measured = {key: value for key, value in found.items() if isinstance(value, float)}
         card = dataclasses.replace(card, quality={**card.quality, **measured})
-    named = str(base) if layout == "peft" and not dtype and _others_load(source, base) else None
+    named = base if layout == "peft" and not dtype and _others_load(source, base) else None
     with progress_bar(f"Saving {out}"):
         save(model, out, layout, overwrite=force, card=card, base=named)
     if as_json:
@@ -80,5 +87,5 @@ def _others_load(source: Source, base: Source | None) -> bool:
     """Whether transformers would get from the base the weights that the adapter sits on."""
     if base is None or locate(base, [native.MANIFEST]).has(native.MANIFEST):
         return False
-    is_rounded_here = adapters.is_adapter(source) and adapters.read(source).format
+    is_rounded_here = adapters.is_adapter(source) and adapters.read(source).base.format
     return not is_rounded_here and source.folder not in (base.folder, base.folder.parent)

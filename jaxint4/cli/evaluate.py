@@ -1,32 +1,43 @@
 """`jaxint4 evaluate`."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxint4.checkpoints.loading import load_tokenizer
+from jaxint4.checkpoints.loading import load_files, load_tokenizer
+from jaxint4.checkpoints.source import locate
 from jaxint4.cli import options
 from jaxint4.cli.answer import Cache
 from jaxint4.cli.console import progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
-from jaxint4.cli.questions import check_prompts, holds_rows, read_table
-from jaxint4.data import windows
-from jaxint4.data.readers import ROW_SUFFIXES
+from jaxint4.core.checks import local_path
+from jaxint4.data.columns import chosen_columns
+from jaxint4.data.examples import MAX_LENGTH, Examples, encode_rows
+from jaxint4.data.readers import ROW_SUFFIXES, holds_rows, iter_rows
+from jaxint4.data.rows import Row
+from jaxint4.data.tokenizer import Tokenizer
+from jaxint4.data.windows import Text, check_same_tokens, open_text
 from jaxint4.reports import evaluation
 from jaxint4.reports.answers import exact_match
 from jaxint4.reports.evaluation_text import as_text
+from jaxint4.reports.questions import Question, check_prompts, questions_in
+from jaxint4.reports.scored import sample_of, scored_rows
 
 
 def evaluate(
     name: options.ModelName,
     paths: Annotated[
         list[Path],
-        Argument(metavar="FILE...", help="Text, or prompts and answers as CSV, TSV or JSON Lines."),
+        Argument(metavar="FILE...", help="Text, or rows as `finetune` takes them."),
     ],
     reference: Annotated[str | None, Option(help="A model to compare with.")] = None,
-    window: Annotated[int, Option(min=2, help="Tokens scored together.")] = evaluation.WINDOW,
+    window: Annotated[
+        int | None, Option(min=2, help="Tokens scored together; by default 512, or 1,024 of a row.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(min=2, help="Score this many of each file.")] = None,
     passages: Annotated[int, Option(min=0, help="The worst ones to show for each file.")] = 3,
     prompt_column: options.PromptColumn = None,
@@ -42,25 +53,36 @@ def evaluate(
     cache: Cache = None,
     dtype: options.Dtype = None,
     mesh: MeshSizes = None,
+    revision: options.Revision = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity, the distance from a reference model, and exact-match accuracy."""
-    tokenizer, columns = load_tokenizer(name), (prompt_column, completion_column)
-    tables = {path for path in paths if not as_plain and holds_rows(path, any(columns))}
-    if not tables and (any(columns) or max_prompts or max_new_tokens):
+    source, columns = locate(name, revision=revision), (prompt_column, completion_column)
+    tokenizer, chosen = Tokenizer(own := load_files(source, adapter)), chosen_columns(*columns)
+    tables = {path for path in paths if not as_plain and holds_rows(local_path(path), chosen)}
+    if not tables and (chosen or max_prompts or max_new_tokens):
         raise ValueError(f"No file holds prompts: their names end in {', '.join(ROW_SUFFIXES)}.")
-    files = {
-        path: read_table(path, columns, max_prompts, tokenizer)
-        if path in tables
-        else (windows.open_text(path), [])
-        for path in paths
-    }
+
+    def rows(path: Path) -> Iterator[Row]:
+        return scored_rows(itertools.islice(iter_rows(path, *columns), max_prompts), tokenizer)
+
+    def read(path: Path) -> tuple[Text | Examples, list[Question]]:
+        if path not in tables:
+            return open_text(path), []
+        limit = min(window or MAX_LENGTH, options.context_of(own))
+        try:
+            questions = questions_in(rows(path), tokenizer)
+            return encode_rows(rows(path), tokenizer, limit, max_tokens), questions
+        except ValueError as error:
+            raise ValueError(f"{error} Or score the file as it stands, with --as-text.") from error
+
+    files = {path: read(path) for path in paths}
     if reference is not None:
         other = load_tokenizer(reference)
-        for text, _ in files.values():
-            windows.check_same_tokens(tokenizer, other, text)
+        for data, _ in files.values():
+            check_same_tokens(tokenizer, other, sample_of(data, tokenizer))
     devices = open_mesh(mesh)
-    model = options.load_model(name, dtype, adapter=adapter, mesh=devices)
+    model = options.load_model(source, dtype, adapter=adapter, mesh=devices)
     original = None if reference is None else options.load_model(reference, dtype, mesh=devices)
     for _, questions in files.values():
         check_prompts(questions, evaluation.check_models(model, original), tokenizer)

@@ -1,5 +1,6 @@
 """`jaxint4 finetune`."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,25 +8,27 @@ from typing import Annotated, Any, Literal
 import jax
 from typer import Argument, Option
 
-from jaxint4.checkpoints.folder import check_apart, check_destination
+from jaxint4.checkpoints import adapter, native
+from jaxint4.checkpoints.folder import check_apart, check_destination, own_entries
 from jaxint4.checkpoints.loading import load_base
 from jaxint4.checkpoints.saving import write_adapter
 from jaxint4.checkpoints.source import locate
 from jaxint4.cli import options
 from jaxint4.cli.console import note, progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
-from jaxint4.cli.merge import length_limit, merge_into
+from jaxint4.cli.merge import merge_into
 from jaxint4.core.adapters import add_lora
+from jaxint4.core.checks import local_path
 from jaxint4.core.format import NF4
 from jaxint4.data.batches import Batches, pack_all
 from jaxint4.data.examples import read_examples, split
 from jaxint4.data.tokenizer import Tokenizer
-from jaxint4.finetune.run_folder import CHECKPOINTS, newest_checkpoint
+from jaxint4.finetune.run_folder import check_run_folder, holds_run, newest_checkpoint
 
 
 def finetune(
     name: options.ModelName,
-    data: Annotated[Path, Argument(metavar="DATA", help="JSON Lines, JSON, CSV or plain text.")],
+    data: options.DataFile,
     out: Annotated[Path, Argument(metavar="OUT", help="The adapter's folder.")],
     prompt_column: options.PromptColumn = None,
     completion_column: options.CompletionColumn = None,
@@ -56,6 +59,7 @@ def finetune(
     merge: Annotated[Path | None, Option(metavar="DIR", help="Write a merged model too.")] = None,
     force: Annotated[bool, Option("--force", help="Replace what OUT and DIR hold.")] = False,
     mesh: MeshSizes = None,
+    revision: options.Revision = None,
     as_json: options.Json = False,
 ) -> None:
     """Train adapters on a 4-bit base. A float model is rounded to NF4 first."""
@@ -65,23 +69,17 @@ def finetune(
         raise ValueError(f"--learning-rate must be positive and finite, got {learning_rate}.")
     if steps and epochs:
         raise ValueError("Give --steps or --epochs, not both.")
-    out, merge, source = out.expanduser(), merge and merge.expanduser(), locate(name)
-    has_run = (out / CHECKPOINTS).is_dir()
-    if has_run and not (resume or force):
-        raise FileExistsError(
-            f"{out} holds a run. Go on with --resume, or start again with --force."
-        )
-    if merge and merge.resolve() == out.resolve():
-        raise ValueError("--merge needs a folder other than OUT.")
-    for folder, replace in ((out, force or has_run), (merge, force)):
-        if folder:
-            check_apart(folder, source.folder)
-            check_destination(folder, replace)
-    if data.expanduser().resolve().is_relative_to(out.resolve()):
+    out, merge = local_path(out), merge and local_path(merge)
+    if local_path(data).resolve().is_relative_to(out.resolve()):
         raise ValueError(f"{data} lies in OUT, which is made to be shared. Choose another folder.")
+    source = locate(name, revision=revision)
+    _check_folders(out, merge, source.folder, resume, force)
 
     devices = open_mesh(mesh)
-    limit, columns = length_limit(source.files(), max_length), (prompt_column, completion_column)
+    limit, columns = (
+        options.length_limit(source.files(), max_length),
+        (prompt_column, completion_column),
+    )
     with progress_bar(f"Reading {data}"):
         examples = read_examples(data, Tokenizer(source.files()), *columns, max_length=limit)
     count = min(len(examples) // 20, 200) if held_out is None else held_out
@@ -89,7 +87,7 @@ def finetune(
     batches = Batches(training, batch_size, steps=steps, epochs=epochs or 1, seed=seed)
     note(f"{len(training):,} examples and {len(scoring):,} held out; {batches.steps:,} steps")
     with progress_bar(f"Loading {name}") as progress:
-        base, source = load_base(name, NF4, mesh=devices, progress=progress)
+        base = load_base(source, NF4, mesh=devices, progress=progress)
     base.check_tokens([[max(example.tokens.max() for example in examples)]])
     choices: dict[str, Any] = {"rank_stabilized": rank_stabilized, "dropout": dropout}
     model = add_lora(
@@ -110,14 +108,22 @@ def finetune(
         },
         resume=resume,
     )
+    write = functools.partial(
+        write_adapter, folder=out, base=adapter.record(model, source), source=source, overwrite=True
+    )
     try:
-        scored = pack_all(scoring) if scoring else None
-        model = trainer.fit(batches, held_out=scored, evaluate_every=max(100, batches.steps // 10))
+        model = trainer.fit(
+            batches,
+            held_out=pack_all(scoring) if scoring else None,
+            evaluate_every=max(100, batches.steps // 10),
+            # An earlier result must not stay beside this run's checkpoints, and pass for its own.
+            on_checkpoint=write if own_entries(out) else None,
+        )
     except KeyboardInterrupt:
         if saved := newest_checkpoint(out):
             note(f"Stopped, with a checkpoint at {saved.name}. Add --resume to go on.")
         raise
-    write_adapter(model, out, source, overwrite=True)
+    write(model)
 
     first, last = trainer.history[0], trainer.history[-1]
     result = {
@@ -141,6 +147,22 @@ def finetune(
         )
     if as_json:
         show_json(result)
+
+
+def _check_folders(out: Path, merge: Path | None, source: Path, resume: bool, force: bool) -> None:
+    if holds_run(out) and not (resume or force):
+        raise FileExistsError(
+            f"{out} holds a run. Go on with --resume, or start again with --force."
+        )
+    if merge and merge.resolve() == out.resolve():
+        raise ValueError("--merge needs a folder other than OUT.")
+    # Resuming replaces the run's own adapter, and no other checkpoint.
+    is_own = holds_run(out) and (native.kind_of(out) == adapter.KIND or not own_entries(out))
+    check_run_folder(out, resume)
+    for folder, replace in ((out, force or is_own), (merge, force)):
+        if folder:
+            check_apart(folder, source)
+            check_destination(folder, replace)
 
 
 def _optimizer(rate: float, schedule: str, steps: int) -> Any:

@@ -9,18 +9,17 @@ from jaxint4.checkpoints import native
 from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.folder import check_apart, check_destination
 from jaxint4.checkpoints.foreign.formats import fixes_scales, format_for_merge
-from jaxint4.checkpoints.loading import base_of_adapter
+from jaxint4.checkpoints.loading import base_of_adapter, load_files
 from jaxint4.checkpoints.saving import check_layout, save
 from jaxint4.checkpoints.source import locate
 from jaxint4.cli import options
 from jaxint4.cli.console import note, progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.core.adapters import without_lora
-from jaxint4.data.examples import MAX_LENGTH, read_examples
+from jaxint4.core.checks import local_path
+from jaxint4.data.examples import read_examples
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.decoder import Model
-from jaxint4.models.families import parse_config
-from jaxint4.models.files import Files
 
 
 def merge(
@@ -37,6 +36,9 @@ def merge(
     layout: Annotated[str, Option(help="As in `quantize`; dense is a 16-bit merge.")] = "native",
     force: Annotated[bool, Option("--force", help="Replace a checkpoint in OUT.")] = False,
     mesh: MeshSizes = None,
+    revision: Annotated[
+        str | None, Option(help="ADAPTER's branch, tag or commit on the hub.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Merge an adapter into its base, in the base's format, and keep what it learned."""
@@ -45,19 +47,20 @@ def merge(
         raise ValueError("The peft layout holds adapters, unmerged. Use `convert` for it.")
     if data is None and (prompt_column or completion_column):
         raise ValueError("Columns are those of --data, which is missing.")
-    out, source = out.expanduser(), locate(name, [native.MANIFEST])
-    check_apart(out, source.folder)
-    check_destination(out, force)
-    if data is not None:  # reading it needs the model's tokenizer, but finding it does not
-        data.expanduser().stat()
-    model = options.load_model(base or name, adapter=name if base else None, mesh=open_mesh(mesh))
+    out, source = local_path(out), locate(name, [native.MANIFEST], revision)
+    devices = open_mesh(mesh)
     origin = locate(base) if base else base_of_adapter(source) or source
-    check_apart(out, origin.folder)
+    for given in (source, origin):
+        check_apart(out, given.folder)
+    check_destination(out, force)
     examples = None
     if data is not None:
-        files = model.files
-        columns, limit = (prompt_column, completion_column), length_limit(files, max_length)
+        files = load_files(origin, source)
+        columns, limit = (prompt_column, completion_column), options.length_limit(files, max_length)
         examples = read_examples(data, Tokenizer(files), *columns, max_length=limit)
+    model = options.load_model(
+        origin if base else source, adapter=source if base else None, mesh=devices
+    )
     result = merge_into(out, model, examples, None, force, as_json, layout, method, str(origin))
     if as_json:
         show_json(result)
@@ -100,13 +103,3 @@ def merge_into(
         show(f"Wrote {out} ({layout})\n{reports[0]}")
     figures = {name: value for name, value in vars(reports[0]).items() if value is not None}
     return {"out": str(out), "layout": layout, "gain_kept": reports[0].gain_kept} | figures
-
-
-def length_limit(files: Files, asked: int | None) -> int:
-    """The longest example to keep, for the model that these files describe."""
-    if files.text("config.json") is None:
-        raise FileNotFoundError("The model's folder has no config.json.")
-    context = parse_config(files.json("config.json")).context
-    if asked and asked > context:
-        raise ValueError(f"--max-length is {asked}, but the model's context holds {context}.")
-    return asked or min(MAX_LENGTH, context)

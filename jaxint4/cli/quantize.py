@@ -10,23 +10,25 @@ import numpy as np
 from typer import Argument, Option
 
 from jaxint4.checkpoints.card import SMOOTHED, Card
-from jaxint4.checkpoints.folder import check_apart, check_destination
+from jaxint4.checkpoints.folder import check_apart, check_destination, check_writable
 from jaxint4.checkpoints.foreign import packed
 from jaxint4.checkpoints.foreign.formats import format_for
 from jaxint4.checkpoints.loading import choose_formats, load_tokenizer
 from jaxint4.checkpoints.saving import LAYOUTS, check_layout, save
-from jaxint4.checkpoints.source import locate
+from jaxint4.checkpoints.source import Source, locate
 from jaxint4.cli import formats, options
 from jaxint4.cli.console import note, progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
+from jaxint4.core.checks import local_path
 from jaxint4.core.format import Format
 from jaxint4.core.nearest import quantize_array
+from jaxint4.core.user_folders import user_folder
+from jaxint4.data.calibration import sample_tokens
+from jaxint4.data.readers import iter_rows
 from jaxint4.models.decoder import TABLES, Model, weight_shapes
 from jaxint4.models.families import parse_config
 from jaxint4.reports.summary import summary
 from jaxint4.reports.text import table
-
-_MOST_TOKENS = 1 << 20  # of --data, which is more than any effort uses
 
 
 def quantize(
@@ -36,7 +38,7 @@ def quantize(
         Literal["best", "gptq", "awq", "nearest"], Option(help="How codes are chosen.")
     ] = "best",
     data: Annotated[
-        Path | None, Option(metavar="FILE", help="Text or JSON Lines to mix with the model's own.")
+        Path | None, Option(metavar="FILE", help="Text or rows to mix with the model's own.")
     ] = None,
     prompt_column: options.PromptColumn = None,
     completion_column: options.CompletionColumn = None,
@@ -60,6 +62,7 @@ def quantize(
     layout: Annotated[str, Option(help=f"One of {', '.join(LAYOUTS)}.")] = "native",
     force: Annotated[bool, Option("--force", help="Replace a checkpoint in OUT.")] = False,
     mesh: MeshSizes = None,
+    revision: options.Revision = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a float model, and save it with its tokenizer. An interrupted run resumes."""
@@ -85,7 +88,7 @@ def quantize(
     if (activations and layout != "native") or (rotate and layout in packed.LAYOUTS):
         option = "--activations" if activations else "--rotate"
         raise ValueError(f"The {layout} layout cannot hold {option}. Write the native layout.")
-    out, source = out.expanduser(), locate(name)
+    out, source = local_path(out), locate(name, revision=revision)
     check_apart(out, source.folder)
     check_destination(out, force)
     if layout in packed.LAYOUTS and (described := source.files().json("config.json")):
@@ -102,21 +105,22 @@ def quantize(
     kl: dict[str, dict[str, float]] = {}
     if method == "nearest":
         devices = open_mesh(mesh)
-        model = options.load_model(name, format=fmt, mesh=devices, skip=globs, head_format=head)
+        model = options.load_model(source, format=fmt, mesh=devices, skip=globs, head_format=head)
     else:
         settings: dict[str, Any] = {"bits": bits, "smooth": smooth, "effort": effort, "seed": seed}
-        settings["checkpoint_dir"] = _stages(out)
-        tokens = None if data is None else _read(data, name, prompt_column, completion_column)
-        model, kl = _calibrate(name, fmt, head, globs, tokens, method, layout, settings)
-    quality = {f"KL on {source}, held out": figures[method] for source, figures in kl.items()}
+        rows = data and iter_rows(data, prompt_column, completion_column)
+        tokens = sample_tokens(rows, load_tokenizer(source)) if rows else None
+        settings["checkpoint_dir"] = stages = _stages(out)
+        model, kl = _calibrate(source, fmt, head, globs, tokens, method, layout, settings)
+    quality = {f"KL on {text}, held out": figures[method] for text, figures in kl.items()}
     is_smoothed = method in ("best", "gptq") and _smooths(fmt, smooth)
     card = Card(name, method + SMOOTHED * is_smoothed, quality)
     with progress_bar(f"Saving {out}"):
         save(model, out, layout, overwrite=force, card=card)
-    if kl:
+    if kl and stages:
         from jaxint4.calibration.journal import clear
 
-        clear(_stages(out))
+        clear(stages)
     made = {"out": str(out), "layout": layout, "method": method}
     _report(model, fmt, made, kl, as_json)
 
@@ -128,7 +132,7 @@ def _smooths(fmt: Format, asked: bool | None) -> bool:
 
 
 def _calibrate(
-    name: str,
+    name: Source,
     fmt: Format,
     head: Format | None,
     skip: list[str],
@@ -171,36 +175,15 @@ def _calibrate(
         }
 
 
-def _read(path: Path, name: str, *columns: str | None) -> np.ndarray:
-    """Returns the file's tokens. Of a long file, passages from all over it."""
-    from jaxint4.data.readers import read_rows
-
-    tokenizer, passages = load_tokenizer(name), list[Any]()
-    for row in read_rows(path, *columns):
-        if row.messages and tokenizer.chat_template:
-            passages.append(row.messages)
-        else:
-            text = (row.text or "\n".join(m["content"] for m in row.messages)) + "\n\n"
-            passages += [text[at : at + 65536] for at in range(0, len(text), 65536)]
-    chosen, count = {}, 0
-    for index in np.random.default_rng(0).permutation(len(passages)):
-        if isinstance(passage := passages[index], str):
-            chosen[index] = tokenizer.encode(passage, add_special_tokens=False)
-        else:
-            chosen[index] = tokenizer.encode_chat(passage, add_generation_prompt=False)
-        if (count := count + len(chosen[index])) >= _MOST_TOKENS:
-            break
-    return np.array([token for index in sorted(chosen) for token in chosen[index]], np.int32)
-
-
-def _stages(out: Path) -> Path:
+def _stages(out: Path) -> Path | None:
     """Where an unfinished run waits. Not in OUT, since it holds the user's text."""
-    return (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        / "jaxint4"
-        / "unfinished"
-        / hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:16]
-    )
+    try:
+        folder = user_folder("cache") / "unfinished"
+        check_writable(folder)
+    except OSError as error:
+        note(f"If this run is interrupted it cannot resume: {error} Set XDG_CACHE_HOME for that.")
+        return None
+    return folder / hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:16]
 
 
 def _report(

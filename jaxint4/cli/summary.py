@@ -10,12 +10,15 @@ from typer import Argument, Option
 from jaxint4.checkpoints import native
 from jaxint4.checkpoints.adapter import is_rounded
 from jaxint4.checkpoints.loading import base_of_adapter, load, load_tokenizer
-from jaxint4.checkpoints.source import locate
+from jaxint4.checkpoints.source import Source, locate
 from jaxint4.cli import formats, options
 from jaxint4.cli.answer import Cache
 from jaxint4.cli.console import note, progress_bar, show, show_json
+from jaxint4.core.checks import local_path
 from jaxint4.core.format import INT4
 from jaxint4.data import windows
+from jaxint4.data.calibration import sample_tokens
+from jaxint4.data.readers import holds_rows, iter_rows
 from jaxint4.reports.findings import Diagnosis
 from jaxint4.reports.outline import has_weights, read_outline
 from jaxint4.reports.platforms import Platform
@@ -53,6 +56,7 @@ def summary(
         Option(help="Whether the report reads them; by default, unless that is a large download."),
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace the report.")] = False,
+    revision: options.Revision = None,
     as_json: options.Json = False,
 ) -> None:
     """Show each layer's format, bits, bytes and kernel, and the memory budget.
@@ -76,7 +80,7 @@ def summary(
         "rank": rank,
         "platform": platform,
     }
-    outline = read_outline(name)
+    outline = read_outline(name, revision)
     result = summarize(outline, **rounding, **asked)
     extra: dict[str, Any] = {}
     if report:
@@ -89,10 +93,11 @@ def summary(
         if is_float and reference:
             raise ValueError(f"{name} is not quantized, so it takes no --reference.")
         found = None
-        if _reads_weights(name, sizes, weights, bool(reference or text)):
+        if _reads_weights(name, revision, sizes, weights, bool(reference or text)):
             rounding["format"] = rounding["format"] or (INT4 if is_float else None)
             # Adapters are left out, so a float base is all that there is to round.
-            rounded = str(base_of_adapter(locate(name)) or name) if is_float else name
+            source = locate(name, revision=revision)
+            rounded = (base_of_adapter(source) or source) if is_float else source
             found = _diagnose(rounded, rounded if is_float else reference, text, rounding)
         title = page.public_name(name)
         page.write(page.render(title, sizes, found, is_float, text is None), report, force)
@@ -106,14 +111,16 @@ def summary(
     )
 
 
-def _reads_weights(name: str, sizes: Summary, wanted: bool | None, is_needed: bool) -> bool:
+def _reads_weights(
+    name: str, revision: str | None, sizes: Summary, wanted: bool | None, is_needed: bool
+) -> bool:
     if wanted is False and is_needed:
         raise ValueError("--reference and --text need the weights: no --no-weights.")
     if wanted is not None or is_needed:
         return is_needed or bool(wanted)
     if Path(name).expanduser().is_file():
         return False
-    source = locate(name, tokenizer=False)
+    source = locate(name, revision=revision, tokenizer=False)
     if has_weights(source) or not source.hub_id:
         return has_weights(source)
     if sizes.parameters > _MOST_FETCHED:
@@ -121,19 +128,23 @@ def _reads_weights(name: str, sizes: Summary, wanted: bool | None, is_needed: bo
     return sizes.parameters <= _MOST_FETCHED
 
 
-def _diagnose(name: str, original: str | None, text: Path | None, rounding: Any) -> Diagnosis:
+def _diagnose(
+    name: Source, original: str | Source | None, text: Path | None, rounding: Any
+) -> Diagnosis:
     from jaxint4.calibration.streaming import open_model
     from jaxint4.reports.diagnosis import diagnose
 
     if original and is_rounded(locate(original, [native.MANIFEST])):
         raise ValueError(f"--reference is the float original, but {original} is quantized.")
     tokens = None
-    if text:
+    if text and holds_rows(local_path(text)):
+        tokens = sample_tokens(iter_rows(text), load_tokenizer(name)).tolist()
+    elif text:
         tokenizer = load_tokenizer(name)
         parts = windows.encode_pieces(tokenizer, windows.open_text(text).pieces)
-        ids = itertools.chain(windows.start_tokens(tokenizer), itertools.chain.from_iterable(parts))
+        ids = itertools.chain(tokenizer.codec.start, itertools.chain.from_iterable(parts))
         tokens = list(itertools.islice(ids, _MOST_TOKENS))
-    reference = original and open_model(original)  # its blocks stay on disk until they are needed
+    reference = open_model(original) if original else None  # its blocks stay on disk until needed
     with progress_bar(f"Loading {name}") as progress:
         model = load(name, **rounding, progress=progress)
     with progress_bar("Measuring each layer's effect") as progress:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxint4.core.checks import check_count
 from jaxint4.core.packing import default_platform
-from jaxint4.data.examples import Example
+from jaxint4.data.encoding import Example
 
 Batch = dict[str, np.ndarray]
 

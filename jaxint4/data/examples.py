@@ -1,27 +1,19 @@
-"""From rows to tokens, with the ones to learn marked."""
+"""Training examples from any data, and their split into training and validation sets."""
 
 import dataclasses
 import warnings
-import zlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jaxint4.core.checks import check_count
+from jaxint4.data.encoding import Encoder, Example
 from jaxint4.data.readers import Data, iter_rows
 from jaxint4.data.rows import Row
 from jaxint4.data.tokenizer import Tokenizer
 
 MAX_LENGTH = 1024
-
-
-class Example(NamedTuple):
-    """Tokens, and whether each is a target. Examples of one `group` share their prompt."""
-
-    tokens: np.ndarray
-    mask: np.ndarray
-    group: int = 0
+_MOST_NOTES = 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,11 +23,13 @@ class Examples(Sequence[Example]):
     Attributes:
         cut: The rows that lost the end of an answer to the length limit.
         dropped: The rows whose prompt alone filled it.
+        places: The file and line that each example came from.
     """
 
     items: tuple[Example, ...]
     cut: int = 0
     dropped: int = 0
+    places: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.items)
@@ -58,29 +52,51 @@ def read_examples(
     """Reads and tokenizes training data. Only completions, assistants' turns and text are learned.
 
     Prompts are tokenized as `generate` does it. Long plain text is split, and none of it is lost.
+    Whatever is repaired or left out gives a warning, and a row that cannot be shown is an error.
 
     Args:
-        data: A .jsonl, .json, .csv, .tsv or .txt file, or a list of dicts or texts.
-        max_length: The most tokens in one example. Rows cut or dropped for it give a warning.
+        data: A .jsonl, .json, .csv, .tsv, .parquet or .txt file; a DataFrame or a Hugging Face
+            dataset; or a list of dicts or texts.
+        max_length: The most tokens in one example.
     """
     check_count(max_length, "max_length", least=2)
-    items, cut, dropped = list[Example](), 0, 0
-    data = list(data) if isinstance(data, Iterator) else data
     # A bad row shows in this first pass, which is far quicker than tokenizing.
-    count = sum(1 for _ in iter_rows(data, prompt_column, completion_column))
-    for row in iter_rows(data, prompt_column, completion_column):
-        try:
-            whole = list(_encode(row, tokenizer, max_length))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{row.place}: {error}") from error
+    data = list(data) if isinstance(data, Iterator) else data
+    for _ in iter_rows(data, prompt_column, completion_column):
+        pass
+    return encode_rows(iter_rows(data, prompt_column, completion_column), tokenizer, max_length)
+
+
+def encode_rows(
+    rows: Iterable[Row], tokenizer: Tokenizer, max_length: int, most: int | None = None
+) -> Examples:
+    """As `read_examples`. With `most`, it stops once it has that many tokens."""
+    encoder, notes = Encoder(tokenizer), dict[str, tuple[str, int]]()
+    items, places, count, cut, dropped, size = list[Example](), list[str](), 0, 0, 0, 0
+    for row in rows:
+        whole, said = encoder.examples(row, max_length)
         kept = [
-            Example(tokens[:max_length], mask[:max_length], group)
+            Example(tokens[:max_length].copy(), mask[:max_length].copy(), group)
             for tokens, mask, group in whole
             if mask[1:max_length].any()
         ]
-        dropped += not kept
+        count += 1
+        dropped += bool(whole) and not kept
         cut += bool(kept) and any(len(example.tokens) > max_length for example in whole)
         items += kept
+        places += [row.place] * len(kept)
+        for note in said:
+            first, times = notes.get(note, (row.place, 0))
+            notes[note] = first, times + 1
+        size += sum(len(example.tokens) for example in kept)
+        if most and size >= most:
+            break
+    for note, (first, times) in list(notes.items())[:_MOST_NOTES]:
+        warnings.warn(f"{note}: {times:,} of {count:,} rows, first at {first}.", stacklevel=3)
+    if len(notes) > _MOST_NOTES:
+        warnings.warn(f"There are {len(notes) - _MOST_NOTES} more such warnings.", stacklevel=3)
+    if not items and not dropped:
+        raise ValueError(f"None of the {count} rows has an answer to learn.")
     if not items:
         raise ValueError(
             f"All {count} examples were dropped: no answer starts within the length limit of "
@@ -88,8 +104,8 @@ def read_examples(
         )
     if cut or dropped:
         message = f"Of {count} examples, {cut} were cut and {dropped} dropped"
-        warnings.warn(f"{message} at the limit of {max_length} tokens.", stacklevel=2)
-    return Examples(tuple(items), cut, dropped)
+        warnings.warn(f"{message} at the limit of {max_length} tokens.", stacklevel=3)
+    return Examples(tuple(items), cut, dropped, tuple(places))
 
 
 def split(
@@ -105,74 +121,3 @@ def split(
             held += groups[keys[index]]
             held_keys.add(keys[index])
     return [example for example in examples if example.group not in held_keys], held
-
-
-def _encode(row: Row, tokenizer: Tokenizer, limit: int) -> Iterator[Example]:
-    end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    if not row.messages:
-        tokens = np.array(_ended(tokenizer.encode(row.text), end), np.int32)
-        for start in range(0, len(tokens) - 1, limit - 1):  # a window's first is no target
-            window = tokens[start : start + limit]
-            yield Example(window, np.arange(len(window)) > 0, zlib.crc32(window))
-        return
-
-    ids, mask, group = list[int](), list[bool](), None
-    for prompt, answer in _turns(row, tokenizer, end):
-        group = zlib.crc32(np.array(prompt)) if group is None else group
-        if prompt[: len(ids)] != ids:  # the template rewrites earlier turns, so each stands alone
-            yield Example(np.array(ids, np.int32), np.array(mask), group)
-            mask = []
-        ids, mask = (
-            prompt + answer,
-            mask + [False] * (len(prompt) - len(mask)) + [True] * len(answer),
-        )
-        if len(ids) > limit:
-            break
-    yield Example(np.array(ids, np.int32), np.array(mask), group or 0)
-
-
-def _turns(row: Row, tokenizer: Tokenizer, end: list[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """Yields all that comes before each answer, and the answer."""
-    messages = row.messages
-    if tokenizer.chat_template is None:
-        if [message["role"] for message in messages] != ["user", "assistant"]:
-            raise ValueError(
-                "the model has no chat template, so a row holds one prompt and one answer, with no "
-                "system message. Use an instruct model."
-            )
-        answer = tokenizer.encode(messages[1]["content"], add_special_tokens=False)
-        yield tokenizer.encode(messages[0]["content"]), _ended(answer, end)
-        return
-    for index in range(row.context, len(messages)):
-        # OpenAI's format marks a turn that is not to be learned with a weight of 0.
-        if messages[index]["role"] == "assistant" and messages[index].get("weight") not in (0, "0"):
-            whole = tokenizer.encode_chat(messages[: index + 1], add_generation_prompt=False)
-            prompt, answer = _divide(tokenizer.encode_chat(messages[:index]), whole, tokenizer)
-            if end and end[0] in answer:  # generation stops there
-                answer = answer[: len(answer) - answer[::-1].index(end[0])]
-            yield prompt, answer
-
-
-def _divide(
-    prompt: list[int], whole: list[int], tokenizer: Tokenizer
-) -> tuple[list[int], list[int]]:
-    """Cuts a conversation where its prompt ends, even if one token spans that place."""
-    pairs = enumerate(zip(prompt, whole, strict=False))
-    shared = next((i for i, (ours, theirs) in pairs if ours != theirs), len(prompt))
-    if shared == len(prompt):
-        return prompt, whole[shared:]
-
-    def text(ids: list[int]) -> str:
-        return tokenizer.decode(ids, skip_special_tokens=False)
-
-    asked = text(prompt)
-    for stop in range(shared + 1, min(len(prompt) + 4, len(whole)) + 1):
-        if (spanned := text(whole[:stop])).startswith(asked):
-            rest = tokenizer.encode(spanned[len(asked) :], add_special_tokens=False)
-            if text(prompt + rest) == spanned:
-                return prompt, rest + whole[stop:]
-    return whole[:shared], whole[shared:]
-
-
-def _ended(ids: list[int], end: list[int]) -> list[int]:
-    return ids if ids[-1:] == end else ids + end

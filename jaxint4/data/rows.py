@@ -1,31 +1,16 @@
-"""What one row of training data may hold."""
+"""From the named fields of one row to a conversation or a text. No field is dropped unsaid."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from jaxint4.core.paths import list_names
+from jaxint4.data import columns
+from jaxint4.data.chat import messages as chats
+from jaxint4.data.chat.messages import Conversation, Message, from_json, is_given
+from jaxint4.data.columns import Columns, plain
 from jaxint4.models.files import MOST_DEPTH
 
-Message = dict[str, Any]
-Columns = tuple[str, ...]
-
-# The first of these that a row has says what it is.
-KINDS: tuple[Columns, ...] = (
-    ("messages",),
-    ("conversations",),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-    ("input", "output"),
-    ("text",),
-    ("prompt", "answer"),
-    ("question", "response"),
-)
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
+Fields = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,72 +19,181 @@ class Row:
 
     Attributes:
         place: The file and line, for messages.
-        context: How many of the first messages are never learned, whatever their role.
+        answers: The indices of the messages to learn.
+        is_pair: Whether it came as a prompt and a completion, and not as a conversation.
+        notes: What a user should be told about how the row was read.
     """
 
     place: str
-    messages: tuple[Message, ...] = ()
+    conversation: Conversation = dataclasses.field(default_factory=Conversation)
+    answers: tuple[int, ...] = ()
     text: str = ""
-    context: int = 0
+    notes: tuple[str, ...] = ()
+    is_pair: bool = False
 
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return self.conversation.messages
 
-def plain(name: object) -> str:
-    """A column's name, whatever its case and the spaces around it."""
-    return str(name).strip().casefold()
-
-
-def columns_of(names: Iterable[object], chosen: Columns) -> Columns | None:
-    """Returns the columns to read, if the names hold the chosen ones or a known kind."""
-    present = set(map(plain, names))
-    return next((kind for kind in ([chosen] if chosen else KINDS) if present >= set(kind)), None)
-
-
-def unknown_columns(names: Iterable[object], chosen: Columns) -> str:
-    found = list_names(repr(str(name)[:40]) for name in names)
-    if chosen:
-        return f"the columns {' and '.join(map(repr, chosen))} are wanted, but there are: {found}."
-    return (
-        f"the columns are {found}. Name the two to use with --prompt-column and "
-        "--completion-column, or call them messages, prompt and completion, instruction and "
-        "output, or text."
-    )
+    def as_pair(self) -> "Row":
+        """The last answer, with all before it as one prompt: for a model with no chat template."""
+        if not self.answers:
+            return self
+        *asked, answer = self.messages[: self.answers[-1] + 1]
+        prompt = {"role": "user", "content": "\n".join(str(m["content"]) for m in asked)}
+        return dataclasses.replace(
+            self, conversation=self.conversation.with_messages([prompt, answer]), answers=(1,)
+        )
 
 
 def parse_row(record: Any, chosen: Columns, place: str) -> Row:
     try:
         return _parse({"text": record} if isinstance(record, str) else record, chosen, place)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise ValueError(f"{place}: {error}") from None
 
 
 def _parse(record: Any, chosen: Columns, place: str) -> Row:
+    """Each step takes the fields that it uses out of `fields`, so that the rest can be named."""
     if not isinstance(record, Mapping):
         raise ValueError(f"a row must be an object with named fields, not {type(record).__name__}.")
     _check_depth(record)
-    if (kind := columns_of(record, chosen)) is None:
-        raise ValueError(unknown_columns(record, chosen))
-    fields = _by_plain_name(record)
-    if not chosen and kind == ("text",):
-        return Row(place, text=_text(fields["text"], "text"))
-    if len(kind) == 1:
-        return _conversation(place, _messages(fields[kind[0]], kind[0]))
+    named = chats.by_plain_name(record)
+    fields = {name: value for name, value in named.items() if is_given(value)}
+    if (kind := _kind(named, fields, chosen)) is None:
+        raise ValueError(columns.unknown_columns(record, chosen))
+    if not chosen:
+        _refuse_unusable(fields, kind)
+    if kind == ("text",):
+        text = chats.as_text(fields.pop("text", None), "text")
+        return Row(place, text=text, notes=_unused(fields))
 
-    prompt, completion = fields[kind[0]], fields[kind[1]]
-    asked, answered = _turns(prompt, "user", kind[0]), _turns(completion, "assistant", kind[1])
-    if not chosen and isinstance(prompt, str):
-        for name in ("input", "context") if kind[0] != "input" else ():
-            if _is_given(fields.get(name)):
-                asked[0]["content"] += "\n\n" + _text(fields[name], name)
-        history = fields.get("history") or []
-        if not (isinstance(history, list) and all(map(_is_pair, history))):
-            raise ValueError("'history' must be a list of [prompt, answer] pairs.")
-        earlier = (zip(pair, ("user", "assistant"), strict=True) for pair in history)
-        asked[:0] = [
-            m for pair in earlier for said, by in pair for m in _turns(said, by, "history")
-        ]
-        if _is_given(fields.get("system")):
-            asked[:0] = _turns(fields["system"], "system", "system")
-    return _conversation(place, asked + answered, context=len(asked))
+    asked, answered = _listed(fields, kind[0]) if len(kind) == 1 else _paired(fields, *kind)
+    asked = _with_system(fields, [*_history(fields), *asked])
+    messages = [*asked, *answered]
+    # A conversation's first message has no prompt, and a pair learns only its completion.
+    answers = _answers(messages, 1 if len(kind) == 1 else len(asked))
+    if reasoning := _one_of(fields, chats.REASONING):
+        messages[answers[-1]] = chats.with_reasoning(messages[answers[-1]], reasoning)
+    variables = from_json(fields.pop("chat_template_kwargs", {}), "chat_template_kwargs")
+    if documents := fields.pop("documents", None):
+        variables = {**variables, "documents": from_json(documents, "documents")}
+    conversation = chats.conversation(messages, _one_of(fields, columns.TOOLS), variables)
+    if _is_rejected(fields):
+        return Row(place, notes=("Left out, since the answer is labelled false",))
+    notes = _unused(fields)
+    if any(message["role"] != "assistant" for message in messages[answers[-1] + 1 :]):
+        notes += ("The messages after the last answer are left out, since nothing follows them",)
+    return Row(place, conversation, answers, notes=notes, is_pair=len(kind) > 1)
+
+
+def _kind(named: Fields, given: Fields, chosen: Columns) -> Columns | None:
+    """A table that mixes kinds of row leaves the columns of the other kinds empty."""
+    kinds = (kind for kind in ([chosen] if chosen else columns.KINDS) if named.keys() >= {*kind})
+    used = next((kind for kind in kinds if not given.keys().isdisjoint(kind)), None)
+    return used or columns.columns_of(named, chosen)
+
+
+def _refuse_unusable(fields: Fields, kind: Columns) -> None:
+    reasons = columns.UNUSABLE
+    if kind == ("text",):
+        parts = columns.ANSWERS + columns.SYSTEM + columns.TOOLS
+        reasons = reasons | dict.fromkeys(parts, "'text' is learned alone, and is no prompt")
+    if str(fields.get("weight")) in ("1", "1.0"):
+        del fields["weight"]
+    if odd := [name for name in fields if name in reasons]:
+        raise ValueError(
+            f"the column {odd[0]!r} cannot be used: {reasons[odd[0]]}. Remove it, or name the two "
+            "columns to use with --prompt-column and --completion-column."
+        )
+
+
+def _listed(fields: Fields, name: str) -> tuple[list[Message], list[Message]]:
+    """A conversation's last answer may have a column of its own."""
+    messages = chats.parse_messages(from_json(fields.pop(name, None), name), name)
+    answer = _one_of(fields, columns.ANSWERS) if messages[-1]["role"] != "assistant" else None
+    return messages, [] if answer is None else _turns(answer, "assistant", "completion")
+
+
+def _paired(fields: Fields, prompt: str, completion: str) -> tuple[list[Message], list[Message]]:
+    asked = _turns(fields.pop(prompt, None), "user", prompt)
+    answered = _turns(fields.pop(completion, None), "assistant", completion)
+    if answered[: len(asked)] == asked:  # as in the `chosen` column of preference data
+        answered = answered[len(asked) :]
+    for name in filter(fields.__contains__, columns.ADDED_TO_PROMPT):
+        if len(asked) > 1:
+            raise ValueError(f"{name!r} cannot be added to a list of messages. Put it in one.")
+        asked[0]["content"] += "\n\n" + chats.as_text(fields.pop(name), name)
+    return asked, answered
+
+
+def _history(fields: Fields) -> list[Message]:
+    history = from_json(fields.pop("history", []), "history")
+    if isinstance(history, list) and history and isinstance(history[0], Mapping):
+        return chats.parse_messages(history, "history")
+    if not isinstance(history, list) or not all(map(_is_pair, history)):
+        raise ValueError("'history' must be a list of messages, or of [prompt, answer] pairs.")
+    turns = (zip(pair, ("user", "assistant"), strict=True) for pair in history)
+    return [m for pair in turns for said, role in pair for m in _turns(said, role, "history")]
+
+
+def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
+    if (system := _one_of(fields, columns.SYSTEM)) is None:
+        return messages
+    opening = _turns(system, "system", "system")
+    if messages[0]["role"] not in ("system", "developer"):
+        return opening + messages
+    if messages[0]["content"] not in ("", opening[0]["content"]):
+        raise ValueError("the system column and the system message differ. Keep one of them.")
+    return opening + messages[1:]
+
+
+def _answers(messages: list[Message], start: int) -> tuple[int, ...]:
+    if odd := [m["role"] for m in messages if m["role"] not in chats.ROLES]:
+        raise ValueError(f"a message's role is {odd[0]!r}; it must be one of {chats.ROLES}.")
+    for number, message in enumerate(messages, 1):
+        if message["role"] in ("user", "assistant") and not chats.says_something(message):
+            raise ValueError(f"message {number}, the {message['role']}'s, is empty.")
+    answers = tuple(at for at in range(start, len(messages)) if chats.is_learned(messages[at]))
+    if not answers:
+        raise ValueError("no assistant's message follows a prompt, so there is nothing to learn.")
+    return answers
+
+
+def _is_rejected(fields: Fields) -> bool:
+    """Unpaired preference data labels each answer true or false. Other labels are categories."""
+    for name in filter(fields.__contains__, columns.LABELS):
+        if (label := plain(fields[name])) in ("0", "0.0", "-1"):
+            raise ValueError(
+                f"{name!r} is {label}, which may mark a bad answer or be a category. Write it as "
+                "true or false, or remove the column."
+            )
+        if label in ("true", "false"):
+            del fields[name]
+            return label == "false"
+    return False
+
+
+def _unused(fields: Fields) -> tuple[str, ...]:
+    names = [name for name, value in fields.items() if not columns.is_bookkeeping(name, value)]
+    return tuple(f"The column {name[:40]!r} is not used" for name in names)
+
+
+def _one_of(fields: Fields, names: Columns) -> Any:
+    """Takes out a field that goes by several names."""
+    found = {name: fields.pop(name) for name in names if name in fields}
+    if len(found) > 1 and len(set(map(repr, found.values()))) > 1:
+        raise ValueError(f"{' and '.join(map(repr, found))} differ. Keep one of them.")
+    return next(iter(found.values()), None)
+
+
+def _turns(value: Any, role: str, name: str) -> list[Message]:
+    """Takes text, one message or several."""
+    if isinstance(value, Mapping) and "role" in value:
+        value = [value]
+    if isinstance(value, list | tuple):
+        return chats.parse_messages(value, name)
+    return [{"role": role, "content": chats.as_text(value, name)}]
 
 
 def _check_depth(record: Mapping[Any, Any]) -> None:
@@ -111,59 +205,5 @@ def _check_depth(record: Mapping[Any, Any]) -> None:
     raise ValueError(f"the row is nested more than {MOST_DEPTH} deep.")
 
 
-def _by_plain_name(record: Mapping[Any, Any]) -> dict[str, Any]:
-    fields = {plain(name): value for name, value in record.items()}
-    if len(fields) < len(record):
-        raise ValueError(
-            f"some of these names differ only in case: {list_names(map(str, record))}."
-        )
-    return fields
-
-
-def _conversation(place: str, messages: list[Message], context: int = 0) -> Row:
-    if messages[0]["role"] == "assistant":
-        context = max(context, 1)  # a greeting, which no prompt leads to
-    if not any(message["role"] == "assistant" for message in messages[context:]):
-        raise ValueError("no assistant's message follows a prompt, so there is nothing to learn.")
-    return Row(place, tuple(messages), context=context)
-
-
-def _turns(value: Any, role: str, name: str) -> list[Message]:
-    if isinstance(value, list):
-        return _messages(value, name)
-    return [{"role": role, "content": _text(value, name)}]
-
-
-def _messages(value: Any, name: str) -> list[Message]:
-    if not (isinstance(value, list) and value and all(isinstance(m, Mapping) for m in value)):
-        raise ValueError(f'{name!r} must be a list like [{{"role": "user", "content": "Hi"}}].')
-    return [_message(_by_plain_name(message)) for message in value]
-
-
-def _message(fields: dict[str, Any]) -> Message:
-    role = plain(fields.get("role", fields.get("from")))
-    if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
-        raise ValueError(f"a message's role is {role!r}; it must be one of {_KNOWN_ROLES}.")
-    content = fields.get("content", fields.get("value"))
-    if isinstance(content, list) and all(isinstance(p, Mapping) and "text" in p for p in content):
-        content = "".join(str(part["text"]) for part in content)
-    if not _is_given(content) and (role == "system" or fields.get("tool_calls")):
-        return fields | {"role": role, "content": ""}
-    return fields | {"role": role, "content": _text(content, "content")}
-
-
-def _text(value: Any, name: str) -> str:
-    if not _is_given(value):
-        raise ValueError(f"{name!r} is empty.")
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"{name!r} must be text, not {type(value).__name__}.")
-    return str(value)
-
-
-def _is_given(value: Any) -> bool:
-    # pandas writes an empty cell as NaN, which differs from itself.
-    return value is not None and value == value and bool(str(value).strip())
-
-
 def _is_pair(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 2
+    return isinstance(value, list | tuple) and len(value) == 2

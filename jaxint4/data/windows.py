@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxint4.core.checks import local_path
+from jaxint4.data.readers.text_files import read_lines
 from jaxint4.data.tokenizer import Tokenizer
 
 _PIECE = 1 << 16  # characters tokenized at once
@@ -22,22 +25,20 @@ class Text(NamedTuple):
 
     Attributes:
         size: About how many bytes it has, for progress.
-        has_lines: Whether its lines are those of a file.
     """
 
     pieces: Iterable[str]
     size: int
-    has_lines: bool = False
 
 
 def open_text(path: str | os.PathLike[str]) -> Text:
     """Reads a file through once, so that a bad one is refused before any of it is scored."""
-    path = Path(path).expanduser()
+    path = local_path(path)
     if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe can be read only once
         pieces = list(_read(path))
-        return Text(pieces, sum(map(len, pieces)), has_lines=True)
+        return Text(pieces, sum(map(len, pieces)))
     collections.deque(_read(path), maxlen=0)
-    return Text(Reread(lambda: _read(path)), path.stat().st_size, has_lines=True)
+    return Text(Reread(lambda: _read(path)), path.stat().st_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,24 +53,11 @@ class Reread:
 
 def _read(path: Path) -> Iterator[str]:
     is_blank = True
-    with path.open(encoding="utf-8-sig") as file:
-        try:
-            for piece in iter(functools.partial(file.read, _PIECE), ""):
-                if "\0" in piece:
-                    raise UnicodeError("it holds null bytes")
-                is_blank &= piece.isspace()
-                yield piece
-        except UnicodeError as error:
-            reason = getattr(error, "reason", error)
-            raise ValueError(f"{path} is not UTF-8 text ({reason}). Save it as UTF-8.") from error
+    for piece in read_lines(path, math.inf, _PIECE):
+        is_blank &= not piece.strip()
+        yield piece
     if is_blank:
         raise ValueError(f"{path} is empty, so there is nothing to predict.")
-
-
-def start_tokens(tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer puts before any text."""
-    marked = tokenizer.encode("a")
-    return marked[: marked.index(tokenizer.encode("a", add_special_tokens=False)[0])]
 
 
 def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
@@ -98,7 +86,7 @@ def in_windows(
     return (np.array([*start, *some]) for some in itertools.batched(tokens, window - len(start)))
 
 
-def check_same_tokens(tokenizer: Tokenizer, other: Tokenizer, text: Text) -> None:
-    sample = "".join(itertools.islice(itertools.chain.from_iterable(text.pieces), _PIECE))
+def check_same_tokens(tokenizer: Tokenizer, other: Tokenizer, pieces: Iterable[str]) -> None:
+    sample = "".join(itertools.islice(itertools.chain.from_iterable(pieces), _PIECE))
     if tokenizer.encode(sample) != other.encode(sample):
         raise ValueError("The model and its reference have different tokenizers.")

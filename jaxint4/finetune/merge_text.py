@@ -1,13 +1,14 @@
 """The text that a merge goes by: the user's, and what the tuned model writes."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxint4.calibration.text import Progress, write_text
-from jaxint4.data.examples import MAX_LENGTH, Example, read_examples, split
+from jaxint4.data.encoding import Example
+from jaxint4.data.examples import MAX_LENGTH, read_examples, split
+from jaxint4.data.readers import is_readable
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.finetune.loss import check_batch
 from jaxint4.models.decoder import Model
@@ -36,22 +37,20 @@ def as_examples(model: Model, data: Any) -> list[Example]:
     """Takes a file, rows, examples, batches, or token ids with up to three axes."""
     if data is None:
         return []
-    if isinstance(data, Mapping) or (hasattr(data, "ndim") and data.ndim < 3):
-        data = [data]
-    if not isinstance(data, str | os.PathLike):
-        if not (data := list(data)):
-            raise ValueError("The data is empty. To merge without any, pass None.")
-        if all(isinstance(item, Example) for item in data):
-            model.check_tokens(np.concatenate([example.tokens for example in data])[None])
-            return data
-        if not _is_text(data[0]):
-            batches = [data] if np.isscalar(data[0]) else data
-            rows = [row for batch in batches for row in _unpack(model, batch)]
-            if not rows:
-                raise ValueError("The data has no sequence of two tokens or more.")
-            return [Example(*row, group) for group, row in enumerate(rows)]
-    limit = min(MAX_LENGTH, model.config.context)
-    return list(read_examples(data, Tokenizer(model.files), max_length=limit))
+    data = list(data) if isinstance(data, Iterator) else data
+    if is_readable(data):
+        limit = min(MAX_LENGTH, model.config.context)
+        return list(read_examples(data, Tokenizer(model.files), max_length=limit))
+    is_batch = isinstance(data, Mapping) or (hasattr(data, "ndim") and data.ndim < 3)
+    if not (data := [data] if is_batch else list(data)):
+        raise ValueError("The data is empty. To merge without any, pass None.")
+    if all(isinstance(item, Example) for item in data):
+        model.check_tokens(np.concatenate([example.tokens for example in data])[None])
+        return data
+    batches = [data] if np.isscalar(data[0]) else data
+    if not (rows := [row for batch in batches for row in _unpack(model, batch)]):
+        raise ValueError("The data has no sequence of two tokens or more.")
+    return [Example(*row, group) for group, row in enumerate(rows)]
 
 
 def mix(
@@ -78,10 +77,6 @@ def sample(model: Model, count: int, seed: int, progress: Progress | None = None
     length = max(min(_WINDOW, model.config.context) // _SAMPLES_IN_WINDOW, 2)
     samples = write_text(model, count * _SAMPLES_IN_WINDOW, length, seed=seed, progress=progress)
     return samples.reshape(count, -1)
-
-
-def _is_text(item: Any) -> bool:
-    return isinstance(item, str) or (isinstance(item, Mapping) and "tokens" not in item)
 
 
 def _unpack(model: Model, batch: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -72,9 +72,7 @@ class Steps:
         """Returns the state one step on. The arrays of `now` and `found` are used up."""
         trained = now.trainable, now.optimizer
         if found.weight:
-            placed = spread.shardings(trained)
-            trained = self._update(found.total, *trained, found.weight, found.record["loss"])
-            trained = jax.block_until_ready(jax.device_put(trained, placed) if placed else trained)
+            trained = self._stepped(found.total, trained, found.weight, found.record["loss"])
         changes = {"trainable": trained[0], "optimizer": trained[1], "carried": found.carried}
         return dataclasses.replace(now, step=now.step + 1, **changes)
 
@@ -84,6 +82,36 @@ class Steps:
         losses = [loss for loss, weight in scores if weight]
         _check_finite(now, sum(map(float, [self._norm(now.trainable), *losses])))
         return list(scores)
+
+    def probe(self, step: int) -> list[float]:
+        """Returns how far the optimizer moves made-up weights, at the start and around `step`.
+
+        An Optax optimizer is a pair of closures, so only what it does can tell it from another.
+        """
+
+        def filled(value: float) -> Any:
+            return jax.tree.map(lambda x: jnp.full_like(x, value), like)
+
+        def moved(weight: float, gradients: tuple[float, ...], count: int) -> float:
+            def counted(leaf: Array) -> Array:
+                is_count = leaf.ndim == 0 and leaf.dtype == jnp.int32
+                return jnp.full_like(leaf, count) if is_count else leaf
+
+            trained = filled(weight), jax.tree.map(counted, self.first_state().optimizer)
+            for gradient in gradients:
+                trained = self._stepped(filled(gradient), trained, 1.0, 1.0)
+            change = self._add(trained[0], filled(-weight)) if weight else trained[0]
+            return float(self._norm(change)) / math.sqrt(optax.tree.size(like))
+
+        like, gradients = self.first_state().trainable, (1.0, -1e-2, 1e-4, 1e-6)
+        # Weight decay shows without a gradient. The offset keeps its rounding error from counting.
+        decay = 3e-4 + moved(1.0, (0.0, 0.0), step // 2)
+        return [moved(0.0, gradients, 0), moved(0.0, gradients[:2], max(step - 2, 0)), decay]
+
+    def _stepped(self, total: Any, trained: Any, weight: float, loss: float) -> Any:
+        placed = spread.shardings(trained)
+        trained = self._update(total, *trained, weight, loss)
+        return jax.block_until_ready(jax.device_put(trained, placed) if placed else trained)
 
     def _updated(self, total: Any, trainable: Any, held: Any, weight: Array, loss: Array) -> Any:
         gradient = jax.tree.map(lambda g: g / weight, total)

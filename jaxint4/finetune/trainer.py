@@ -6,8 +6,8 @@ import functools
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,10 +15,11 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from jaxint4.checkpoints.adapter import fingerprint
-from jaxint4.core.checks import check_count
+from jaxint4.checkpoints.bases import fingerprint
+from jaxint4.core.checks import check_count, local_path
 from jaxint4.core.lora import is_lora
 from jaxint4.core.paths import Patterns
+from jaxint4.data.tokenizer import with_stop_ids
 from jaxint4.finetune import history, spread
 from jaxint4.finetune.heap import kept_heap
 from jaxint4.finetune.loop import Loop
@@ -42,7 +43,8 @@ class Trainer:
             changed, as linen's `apply` does with `mutable`; what it changes in an NNX model is
             kept as it is. A parameter `key` gets a fresh key each time, and a parameter `train`
             is False when scoring. By default, `next_token_loss`.
-        checkpoint_dir: Gets checkpoints, metrics.jsonl and loss.png. A run found there is resumed.
+        checkpoint_dir: Gets checkpoints, metrics.jsonl and loss.png. A run found there is resumed,
+            or refused if its base, optimizer, loss or batches differ.
         resume: With False, it is replaced instead, once the new run has a checkpoint.
         checkpoint_every: Steps between checkpoints. The end and Ctrl-C save too.
         accumulate: Batches in one step; by default 1, or what `Batches` asks for.
@@ -53,7 +55,7 @@ class Trainer:
             and for a loaded model, it sees `LoraArray`s and must use `matmul`.
         seed: For dropout.
         progress: Report on stderr; by default, if it is a terminal.
-        settings: Numbers and text that a resumed run must repeat, such as the learning rate.
+        settings: Numbers and text that a resumed run must repeat, such as a dataset's version.
 
     Attributes:
         history: After `fit`, the records of metrics.jsonl.
@@ -83,13 +85,14 @@ class Trainer:
         check_count(1 if accumulate is None else accumulate, "accumulate", least=1)
         self._model = model
         if isinstance(model, Model):
+            self._model = dataclasses.replace(model, files=with_stop_ids(model.files))
             model, fuse = in_training_dtype(model), False
             model = model if dtype is None else dataclasses.replace(model, dtype=np.dtype(dtype))
         elif loss is None or dtype is not None:
             raise TypeError("A tree that is not a loaded model needs a loss, and takes no dtype.")
         self._objective = Objective(model, loss, include, remat, fuse)
         self._steps = Steps(self._objective, optimizer, seed, spread.mesh_of(model))
-        self._path = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser()
+        self._path = None if checkpoint_dir is None else local_path(checkpoint_dir)
         self._every, self._accumulate, self._progress = checkpoint_every, accumulate, progress
         self._settings, self._resume = dict(settings or {}) | {"seed": seed}, resume
         self.history: list[Record] = []
@@ -101,6 +104,7 @@ class Trainer:
         steps: int | None = None,
         held_out: Iterable[Any] | None = None,
         evaluate_every: int | None = None,
+        on_checkpoint: Callable[[Any], None] | None = None,
     ) -> Any:
         """Returns the trained model.
 
@@ -108,6 +112,7 @@ class Trainer:
             batches: What the loss takes. To resume, pass the same ones again, from the first.
             steps: Stop at this step, if the batches last that long.
             held_out: Batches to score at the start, at the end and every `evaluate_every` steps.
+            on_checkpoint: Called with the model each time that a checkpoint has been written.
 
         Raises:
             Diverged: A ValueError. The last good checkpoint stays.
@@ -121,13 +126,20 @@ class Trainer:
             steps = min(steps or math.inf, -(-len(batches) // size))  # type: ignore[assignment]
         held_out = None if held_out is None else list(held_out)
         now, stream = self._steps.first_state(), iter(batches)
-        folder = RunFolder(self._path, self._identity(now, size)) if self._path else None
+
+        def on_save(state: State) -> None:
+            if on_checkpoint:
+                on_checkpoint(self._trained(state))
+
+        folder = None
+        if self._path:
+            folder = RunFolder(self._path, self._identity(now, size), self._steps.probe, on_save)
         with contextlib.ExitStack() as stack:
             if folder:
                 now = stack.enter_context(folder.opened(now, self._resume))
-                self._skip(now, stream)
-            self.history = now.history
-            left = None if steps is None else max(steps - now.step, 0)
+                self._catch_up(now, stream, size, steps, folder.is_probed)
+            self.history, resumed_at = now.history, now.step
+            left = None if steps is None else steps - now.step
             windows = itertools.islice(itertools.batched(stream, size), left)
             stack.enter_context(kept_heap())
             signals = stack.enter_context(deferred_signals())
@@ -139,9 +151,18 @@ class Trainer:
                 if folder and folder.latest:
                     error.args = (f"{error} The last good checkpoint is {folder.latest}.",)
                 raise
+        if now.step == resumed_at:
+            warnings.warn(
+                f"The run in {self._path} had finished already, so nothing was trained: this is "
+                "its result. To train anew, pass resume=False (--force) or use another folder.",
+                stacklevel=2,
+            )
+        return self._trained(now)
+
+    def _trained(self, now: State) -> Any:
         trained = self._objective.model(now.trainable, now.carried)
         if isinstance(trained, Model):
-            return dataclasses.replace(trained, dtype=self._model.dtype)
+            return dataclasses.replace(trained, dtype=self._model.dtype, files=self._model.files)
         return trained
 
     def _identity(self, start: State, size: int) -> dict[str, Any]:
@@ -155,10 +176,25 @@ class Trainer:
             "accumulation": size,
         }
 
-    def _skip(self, now: State, stream: Iterator[Any]) -> None:
-        read = itertools.islice(stream, now.batches)
-        if functools.reduce(lambda start, batch: checksum(batch, start), read, 0) != now.checksum:
+    def _catch_up(
+        self, now: State, stream: Iterator[Any], size: int, steps: int | None, check_loss: bool
+    ) -> None:
+        """Reads the batches that a resumed run has had, and refuses a run that is not this one."""
+        advice = "Resume it as it was started, or train in another folder."
+        if steps is not None and steps < now.step:
             raise ValueError(
-                f"The run in {self._path} read other batches. Resume it with the same data in the "
-                "same order, or train in another folder."
+                f"The run in {self._path} is at step {now.step}, past {steps}. {advice}"
             )
+        first = tuple(itertools.islice(stream, min(size, now.batches)))
+        read = itertools.chain(first, itertools.islice(stream, now.batches - len(first)))
+        if functools.reduce(lambda start, batch: checksum(batch, start), read, 0) != now.checksum:
+            raise ValueError(f"The run in {self._path} read other batches. {advice}")
+        if check_loss and first and (then := now.history[1].get("loss")) is not None:
+            again = self._steps.gather(self._steps.first_state(), first).record.get(
+                "loss", math.nan
+            )
+            if not math.isclose(again, then, rel_tol=0.02, abs_tol=1e-4):  # devices round otherwise
+                raise ValueError(
+                    f"The run in {self._path} had a different loss, or other adapters to start "
+                    f"from: its first step gave {then:.4g}, and now gives {again:.4g}. {advice}"
+                )

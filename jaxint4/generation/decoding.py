@@ -1,8 +1,7 @@
 """From prompt tokens to new tokens, one step for each."""
 
+import contextlib
 import functools
-import threading
-import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -21,7 +20,6 @@ from jaxint4.models.decoder import Cache, Model
 LONGEST_BURST = 8
 _BURST_BYTES = 1 << 31  # of weights, times rows: some 50 ms on one core
 _FIRST_ROOM = 256  # new tokens that the cache has room for before it grows
-_LOCKS = weakref.WeakKeyDictionary[Memory, Any]()  # not a field, so a memory can be copied
 
 
 def decode(
@@ -45,56 +43,34 @@ def decode(
         wanted: The rows still of use, which the reader may take from. The others' tokens are junk.
         stops: The reader must stop at a step where every row has one of these tokens.
     """
-    dtype, memory = model.dtype if cache is None else cache_type(cache), memory or Memory()
-    # Threads that share a memory take turns with it. No lock is held while the reader runs.
-    lock = _LOCKS.setdefault(memory, threading.Lock())
-    made = _decode(
-        model, prompts, steps, sampler.with_key(key), memory, slots, dtype, wanted, stops
-    )
-    del memory
-    while True:
-        with lock:
-            tokens = next(made, None)
-        if tokens is None:
-            return
-        yield tokens
-
-
-def _decode(
-    model: Model,
-    prompts: Prompts,
-    steps: int,
-    draw: Draw,
-    memory: Memory,
-    slots: int | None,
-    dtype: np.dtype,
-    wanted: Collection[int] | None,
-    stops: Collection[int],
-) -> Iterator[np.ndarray]:
+    dtype = model.dtype if cache is None else cache_type(cache)
     count, longest = len(prompts), max(map(len, prompts))
     wanted = range(count) if wanted is None else wanted
     room = functools.partial(slots_for, batch=count, context=model.config.context)
     size = slots or room(longest + min(steps - 1, _FIRST_ROOM))
-    if count == 1:
-        last, held = memory.read(model, prompts[0], size, dtype), memory
-    else:
-        held = Memory()
-        last, held.cache = read_batch(model, prompts, size, dtype, memory)
-    del memory  # frees the last prompt's cache, unless the caller holds it
-    batch = _Batch(model, prompts, held, draw, model.logits(last), stops)
+    with contextlib.ExitStack() as stack:
+        held = stack.enter_context(memory.borrowed()) if memory else Memory()
+        if count == 1:
+            last = held.read(model, prompts[0], size, dtype)
+        else:  # a batch has a cache of its own, and needs the memory only to read its prompts
+            used, held = held, Memory()
+            last, held.cache = read_batch(model, prompts, size, dtype, used)
+            del used
+            stack.close()
+        batch = _Batch(model, prompts, held, sampler.with_key(key), model.logits(last), stops)
 
-    yield from batch.read(batch.tokens, batch.rows, wanted)  # before the step compiles
+        yield from batch.read(batch.tokens, batch.rows, wanted)  # before the step compiles
 
-    step, unread = 1, []
-    while step < steps:
-        batch.shrink(wanted)
-        run = min(batch.burst, steps - step)
-        made = batch.advance(step, run, slots or room(longest + step + run - 1))
-        unread.append((made, batch.rows))
-        step += run
-        # Single steps keep the device busy with the next while the reader has this one.
-        while len(unread) > (batch.burst == 1 and step < steps):
-            yield from batch.read(*unread.pop(0), wanted)
+        step, unread = 1, []
+        while step < steps:
+            batch.shrink(wanted)
+            run = min(batch.burst, steps - step)
+            made = batch.advance(step, run, slots or room(longest + step + run - 1))
+            unread.append((made, batch.rows))
+            step += run
+            # Single steps keep the device busy with the next while the reader has this one.
+            while len(unread) > (batch.burst == 1 and step < steps):
+                yield from batch.read(*unread.pop(0), wanted)
 
 
 class _Batch:
@@ -115,7 +91,7 @@ class _Batch:
         logits: Array,
         stops: Collection[int],
     ) -> None:
-        self._model, self._memory, self._cache, self._draw = model, memory, memory.cache, draw
+        self._model, self._memory, self._draw = model, memory, draw
         self._leaves, self._tree = jax.tree.flatten(model)  # once, not on every call
         self._count, self._ends = len(prompts), np.array([NOT_FINITE, *stops], np.int32)
         self._positions = place(jnp.asarray(np.int32([*map(len, prompts)])), model.mesh)
@@ -131,8 +107,8 @@ class _Batch:
         if 0 < 2 * len(wanted) <= len(self.rows) and is_compute_bound(self._model):
             finished_last = np.argsort(~np.isin(self.rows, list(wanted)), stable=True)
             kept = finished_last[: 1 << (len(wanted) - 1).bit_length()]
-            self._cache = self._memory.cache = tuple(
-                replacing(layer, take_rows(layer, kept)) for layer in self._cache
+            self._memory.cache = tuple(
+                replacing(layer, take_rows(layer, kept)) for layer in self._memory.cache
             )
             self.tokens = jnp.asarray(np.asarray(self.tokens)[kept])
             self._positions = jnp.asarray(np.asarray(self._positions)[kept])
@@ -140,13 +116,9 @@ class _Batch:
 
     def advance(self, step: int, run: int, slots: int) -> Any:
         """Takes `run` steps, and returns the tokens that they make."""
-        if self._memory.cache is not self._cache:
-            raise ValueError(
-                "This answer cannot go on, since a later call has used its memory. Give each "
-                "conversation, and each thread, a Memory of its own."
-            )
-        self._memory.cache = ()  # it is donated, so an interruption must leave none there
-        cache = grown(self._model, self._cache, slots)
+        # The cache is donated, so an interruption must leave none in the memory.
+        cache, self._memory.cache = self._memory.cache, ()
+        cache = grown(self._model, cache, slots)
         operands = self._tree, self._leaves, self.tokens, self._positions, cache
         if self.burst > 1:
             _, made, self.tokens, self._positions, cache = _burst(
@@ -159,7 +131,7 @@ class _Batch:
             logits, self._positions, cache = forward(*operands)
             made = self.tokens = self._draw(logits, step, self.rows, count=self._count)
             made.copy_to_host_async()
-        self._cache = self._memory.cache = cache
+        self._memory.cache = cache
         return made
 
     def read(self, made: Any, rows: np.ndarray, wanted: Collection[int]) -> Iterator[np.ndarray]:
@@ -172,8 +144,7 @@ class _Batch:
                     "The model's logits hold NaN or infinity: its weights are damaged, or its "
                     "activations or cache overflow float16, in which case use bfloat16 or float32."
                 )
-            if self._memory.cache is self._cache:  # a token is held once the next one is made
-                self._memory.tokens += self._unfed
+            self._memory.tokens += self._unfed  # a token is held once the next one is made
             self._unfed = [int(tokens[0])]
             yield tokens
 

@@ -1,21 +1,26 @@
 """From prompts to text."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxint4.core.checks import check_count
-from jaxint4.data.tokenizer import Messages, Tokenizer
+from jaxint4.data.chat.messages import Conversation, Messages, Tools
+from jaxint4.data.tokenizer import Tokenizer, listed_stop_ids
 from jaxint4.generation.decoding import decode
 from jaxint4.generation.prefill import Memory
 from jaxint4.generation.sampling import Sampler
 from jaxint4.models.cache import CacheType, cache_type
 from jaxint4.models.decoder import Model
 
-Prompt = str | Messages
+Prompt = str | Messages | Conversation
 _SPARE_TOKENS = 512  # a batch's longest prompt has at most twice its shortest's tokens, and these
+
+
+class Verbatim(str):
+    """A prompt that is in the model's chat format already."""
 
 
 def generate(
@@ -26,6 +31,8 @@ def generate(
     temperature: float = 0.0,
     *,
     chat: bool | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int = 32,
     seed: int = 0,
     **options: Any,
@@ -37,13 +44,18 @@ def generate(
         max_new_tokens: The most tokens in one answer.
         temperature: 0 takes the likeliest token.
         chat: Whether text goes through the chat template; by default, if there is one.
+        tools: JSON schemas of the functions that the model may call, in OpenAI's format.
+        chat_template_kwargs: Variables for the template, such as `{"enable_thinking": False}`.
         batch_size: The most prompts that run together.
         seed: Equal seeds give equal samples.
         **options: `top_k`, `top_p`, `stop_tokens`, `cache` and `memory`, as in `generate_tokens`.
     """
     check_count(batch_size, "batch_size", least=1)
     prompts = [prompts] if isinstance(prompts, str) else prompts
-    encoded = [encode_prompt(model, tokenizer, prompt, chat) for prompt in prompts]
+    encoded = [
+        encode_prompt(model, tokenizer, prompt, chat, tools, chat_template_kwargs)
+        for prompt in prompts
+    ]
     batches = _batches([len(ids) for ids in encoded], batch_size)
     if len(batches) > 1:  # a start that the prompts share is read once for all batches
         options["memory"] = options.get("memory") or Memory()
@@ -79,11 +91,13 @@ def stream(
     temperature: float = 0.0,
     *,
     chat: bool | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     seed: int = 0,
     **options: Any,
 ) -> Iterator[str]:
     """Yields the answer to one prompt as it is written. The arguments are those of `generate`."""
-    ids = encode_prompt(model, tokenizer, prompt, chat)
+    ids = encode_prompt(model, tokenizer, prompt, chat, tools, chat_template_kwargs)
     tokens = generate_tokens(
         model, tokenizer, [ids], max_new_tokens, temperature, seed=seed, **options
     )
@@ -91,19 +105,31 @@ def stream(
 
 
 def encode_prompt(
-    model: Model, tokenizer: Tokenizer, prompt: Prompt, chat: bool | None = None
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    chat: bool | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """Returns the ids that the model reads, having checked that it can answer them."""
     if chat is None:
-        chat = tokenizer.chat_template is not None
+        chat = tokenizer.chat_template is not None and not isinstance(prompt, Verbatim)
     if isinstance(prompt, str) and chat:
         prompt = [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, str | list | tuple):
+    if isinstance(prompt, str):
+        if tools or chat_template_kwargs:
+            raise ValueError("tools and chat_template_kwargs need a chat template, and chat=True.")
+        ids = tokenizer.encode_start(prompt)
+    elif isinstance(prompt, Conversation):
+        ids = tokenizer.encode_conversation(prompt)
+    elif isinstance(prompt, list | tuple):
+        ids = tokenizer.encode_chat(prompt, tools=tools, chat_template_kwargs=chat_template_kwargs)
+    else:
         raise TypeError(
             f"A prompt is text or a list of messages, not a {type(prompt).__name__}. "
             "To generate from one conversation, pass [messages]."
         )
-    ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
     if not ids:
         raise ValueError("The prompt is empty, so there is nothing to continue.")
     model.check_length(len(ids), "The prompt")
@@ -131,7 +157,7 @@ def generate_tokens(
     Args:
         top_k: Sample from only this many of the likeliest tokens.
         top_p: Then from only the fewest whose probabilities reach this sum.
-        stop_tokens: The ids that end an answer; by default, the model's and the tokenizer's.
+        stop_tokens: The ids that end an answer; by default, the model's and its template's.
         batch: A number that gives each batch under one seed its own samples.
         cache: The type of the cache: "int8", or a float type. By default, the activations'.
         memory: Keeps the cache from one turn of a conversation to the next.
@@ -140,7 +166,9 @@ def generate_tokens(
     sampler = Sampler(temperature, top_k, top_p)
     dtype = None if cache is None else cache_type(cache)
     key = jax.random.fold_in(jax.random.key(seed), batch) if temperature else None
-    stops = default_stop_tokens(model, tokenizer) if stop_tokens is None else set(stop_tokens)
+    if stop_tokens is None:
+        stop_tokens = [*tokenizer.stop_ids, *listed_stop_ids(model.files)]
+    stops = set(stop_tokens)
     for token in stops:
         check_count(token, "A stop token", least=0)
     stops = {token for token in stops if token < model.config.vocab}
@@ -171,13 +199,3 @@ def generate_tokens(
                 return
 
     return run() if max_new_tokens else iter(())
-
-
-def default_stop_tokens(model: Model, tokenizer: Tokenizer) -> set[int]:
-    stops = {tokenizer.eos_id}
-    for name in ("generation_config.json", "config.json"):
-        ids = model.files.json(name).get("eos_token_id")
-        if ids is not None:
-            stops.update(ids if isinstance(ids, list) else [ids])
-            break
-    return {token for token in stops if token is not None}

@@ -1,8 +1,10 @@
 """Reading prompts into a cache, without reading again what it already holds."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +16,32 @@ from jaxint4.models.cache import insert, replacing, slots_for
 from jaxint4.models.decoder import Cache, Model
 
 Prompts = Sequence[Sequence[int]]
+_HANDOVER = threading.RLock()  # an abandoned stream returns its cache whenever it is collected
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Memory:
     """The cache of one sequence, kept between calls so that the start they share is read once.
 
-    Pass the same one as `memory=` for each turn of a conversation. It serves one answer at a time:
-    a later call takes it over, and an unfinished earlier one then raises a ValueError.
+    Pass the same one as `memory=` for each turn of a conversation. Calls that overlap are safe,
+    but only the first finds the cache.
     """
 
     tokens: list[int] = dataclasses.field(default_factory=list, init=False)
     cache: Cache = dataclasses.field(default=(), init=False)
     _model: Model | None = dataclasses.field(default=None, init=False)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator["Memory"]:
+        """Moves the contents to a memory that no other call can reach, and back afterwards."""
+        own = Memory()
+        with _HANDOVER:
+            own.__dict__, self.__dict__ = self.__dict__, own.__dict__
+        try:
+            yield own
+        finally:
+            with _HANDOVER:
+                self.__dict__ = own.__dict__
 
     def read(self, model: Model, prompt: Sequence[int], slots: int, dtype: np.dtype) -> Array:
         """Makes the cache hold the prompt, and returns the state [1, hidden] that follows it."""

@@ -136,12 +136,11 @@ class Model:
         """Returns the same model with a head of its own, which can then change alone."""
         if self.lm_head is not None:
             return self
-        settings = self.files.json("config.json") | {"tie_word_embeddings": False}
         return dataclasses.replace(
             self,
             lm_head=self.embed_tokens,
             config=dataclasses.replace(self.config, tied=False),
-            files=self.files.with_json("config.json", settings),
+            files=self.files.with_config(tie_word_embeddings=False),
         )
 
     def with_quantized_tables(self, fmt: Format) -> "Model":

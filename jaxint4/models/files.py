@@ -2,17 +2,30 @@
 
 import dataclasses
 import json
+import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-NAMES = (
-    "config.json",
-    "generation_config.json",
+TEMPLATES = "additional_chat_templates"
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja")
+# Other tools read some that we do not: llama.cpp's converter needs tokenizer.model.
+VOCABULARIES = (
     "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
+    "tokenizer.model",
+    "tokenizer.model.v[0-9]*",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
 )
+TOKENIZER = (
+    *VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *CHAT_TEMPLATES,
+)
+PATTERNS = ("config.json", "generation_config.json", *TOKENIZER)
+# In config.json: awq or smoothing has moved factors between the weights of neighbouring layers.
+RESCALED = "jaxint4_rescaled"
 MOST_DEPTH = 100
 
 
@@ -21,6 +34,17 @@ class Files:
     """Configuration and tokenizer files, held in memory so that a save needs only the model."""
 
     contents: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "contents", tuple(sorted(self.contents)))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.contents]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return "tokenizer.json" in self.names
 
     def text(self, name: str) -> str | None:
         data = dict(self.contents).get(name)
@@ -37,9 +61,40 @@ class Files:
         data = (json.dumps(value, indent=2) + "\n").encode()
         return Files(tuple((dict(self.contents) | {name: data}).items()))
 
+    def with_config(self, **changes: Any) -> "Files":
+        return self.with_json("config.json", self.json("config.json") | changes)
+
+    def without(self, *patterns: str) -> "Files":
+        kept = (x for x in self.contents if not any(fnmatchcase(x[0], p) for p in patterns))
+        return Files(tuple(kept))
+
+    def under(self, adapter: "Files") -> "Files":
+        """Returns a base's files with an adapter's own tokenizer, template and stop tokens."""
+        base, own = self, adapter.without("config.json")
+        if own.has_tokenizer and "tokenizer_config.json" in own.names:
+            base = base.without("special_tokens_map.json", "added_tokens.json")
+        settings = own.json("tokenizer_config.json")
+        if settings.get("chat_template") or "chat_template.jinja" in own.names:
+            base = base.without(*CHAT_TEMPLATES)
+        elif settings and (template := base.json("tokenizer_config.json").get("chat_template")):
+            own = own.with_json("tokenizer_config.json", settings | {"chat_template": template})
+        return Files(tuple((dict(base.contents) | dict(own.contents)).items()))
+
     def write(self, folder: Path) -> None:
-        for name, data in self.contents:
+        """Leaves out the local paths that some versions of transformers put in their settings."""
+        files = self
+        for name in ("config.json", "tokenizer_config.json"):
+            settings = self.json(name)
+            kept = {key: x for key, x in settings.items() if not _is_local_path(key, x)}
+            files = files if len(kept) == len(settings) else files.with_json(name, kept)
+        for name, data in files.contents:
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
+
+
+def _is_local_path(key: str, value: Any) -> bool:
+    is_place = key.endswith(("name_or_path", "_file", "cache_dir")) and isinstance(value, str)
+    return is_place and re.match(r"[/\\~.]|\w:[/\\]", value) is not None
 
 
 def parse_json(data: bytes, name: object, depth: int = MOST_DEPTH) -> dict[str, Any]:

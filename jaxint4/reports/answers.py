@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 
 from jaxint4.core.checks import check_count
+from jaxint4.data.chat.messages import Conversation, Messages
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.generation.generate import Prompt, encode_prompt, generate
 from jaxint4.generation.prefill import Memory
@@ -21,7 +22,7 @@ _BATCH = 32
 class Answer:
     """One prompt's right answer, the model's, and the reference's if there is one."""
 
-    prompt: Prompt
+    prompt: str | Messages
     expected: str
     given: str
     reference: str | None = None
@@ -64,7 +65,7 @@ def exact_match(
     """Has each model answer the prompts greedily, and compares that with the right answers.
 
     A model with no chat template writes on past its answer, so only as many of its lines count
-    as the right answer has.
+    as the right answer has. Reasoning in <think> tags does not count.
 
     Args:
         prompts: As in `generate`. Both models read them through the first one's chat template.
@@ -97,8 +98,10 @@ def exact_match(
         ]
         for row, *texts in zip(rows, *replies, strict=True):
             lines = None if tokenizer.chat_template else len(_lines(answers[row]))
-            given = ("\n".join(_lines(text)[:lines]) for text in texts)
-            found[row] = Answer(prompts[row], answers[row], *given)
+            given = ("\n".join(_lines(x.rpartition("</think>")[2])[:lines]) for x in texts)
+            prompt = prompts[row]
+            prompt = list(prompt.messages) if isinstance(prompt, Conversation) else prompt
+            found[row] = Answer(prompt, answers[row], *given)
         if progress:
             progress(len(found), len(order))
     return _accuracy(tuple(found[row] for row in range(len(found))), reference is not None)

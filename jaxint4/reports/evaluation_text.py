@@ -70,7 +70,7 @@ def _guess(guess: Guess) -> str:
 
 
 def _answer(answer: Answer) -> str:
-    prompt = answer.prompt if isinstance(answer.prompt, str) else answer.prompt[-1]["content"]
+    prompt = answer.prompt if isinstance(answer.prompt, str) else str(answer.prompt[-1]["content"])
     said = {"right": answer.expected, "model": answer.given, "reference": answer.reference or ""}
     lines = [f"    {who:<10} {_quoted(text)}" for who, text in said.items()]
     return "\n".join([f"  {_quoted(prompt)}", *lines])

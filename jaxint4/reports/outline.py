@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,14 +11,15 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from jax.typing import DTypeLike
 
-from jaxint4.checkpoints import native, tensors
+from jaxint4.checkpoints import dense, native, tensors
 from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.foreign.codes import Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.loading import DTYPES, choose_formats, float_type, load
 from jaxint4.checkpoints.names import module_name, tensor_name
-from jaxint4.checkpoints.source import Location, Source, locate
+from jaxint4.checkpoints.source import Source, locate
 from jaxint4.core.array import QuantizedArray, is_quantized
+from jaxint4.core.checks import Location, local_path
 from jaxint4.core.format import Format
 from jaxint4.core.lora import is_lora
 from jaxint4.core.nearest import quantize_array
@@ -28,11 +28,12 @@ from jaxint4.core.paths import Patterns
 from jaxint4.core.trees import map_weights
 from jaxint4.models.decoder import TABLES, Model, build_model, default_dtype, weight_shapes
 from jaxint4.models.families import parse_config
+from jaxint4.models.files import Files
 
 
-def read_outline(location: Location) -> Any:
+def read_outline(location: Location, revision: str | None = None) -> Any:
     """Returns what `load` would, with shapes for arrays. Of a hub model it fetches no weights."""
-    path = Path(location).expanduser()
+    path = local_path(location)
     if path.is_file():
         if path.suffix.lower() != ".json":
             raise ValueError(f"{path} is not a config.json. Give that, or the checkpoint's folder.")
@@ -41,15 +42,18 @@ def read_outline(location: Location) -> Any:
             foreign = settings.get("quantization_config")
             return _from_config(settings, Settings(foreign) if foreign else None, None)
         location = path.parent
-    source = locate(location, [native.MANIFEST], tokenizer=False)
+    source = locate(location, [native.MANIFEST], revision, tokenizer=False)
     manifest = native.find_manifest(source)
     if peft.is_adapter(source) or (manifest and manifest.kind not in ("model", "tree")):
-        return load(location)  # which checks that the adapter fits its base
+        return load(location, revision=revision)  # which checks that the adapter fits its base
     if manifest:
         return _from_manifest(source, manifest)
     if not (settings := source.json("config.json")):
         raise FileNotFoundError(f"{source} is not a checkpoint: it has no config.json.")
-    headers = tensors.Tensors(source) if has_weights(source) and not source.hub_id else None
+    headers = None
+    if has_weights(source) and not source.hub_id:
+        headers, files = dense.open_tensors(source, Files().with_json("config.json", settings))
+        settings = files.json("config.json")
     return _from_config(settings, packed.read_settings(source), headers)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxint4.core.checks import local_path
 from jaxint4.core.format import INT4, Format
 from jaxint4.reports import plots
 from jaxint4.reports.bits import Bits
@@ -80,7 +81,7 @@ def public_name(location: str | os.PathLike[str]) -> str:
 
 
 def check_path(path: str | os.PathLike[str], overwrite: bool) -> Path:
-    path = Path(path).expanduser()
+    path = local_path(path)
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"The report is a web page, so its name must end in .html; got {path}.")
     if path.is_dir():

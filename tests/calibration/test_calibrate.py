@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,7 @@ def test_best_is_an_ordinary_model_that_beats_rounding(best, float_model, int4_m
 def test_awq_harms_no_layer_and_leaves_skipped_ones_alone(float_model):
     found = pipeline.run(float_model, method="awq", skip="layers/0/v_proj")
     assert same(found.model.layers[0].v_proj, float_model.layers[0].v_proj)
+    assert found.model.files.json("config.json")["jaxint4_rescaled"]  # which PEFT adapters check
     assert len(found.errors) == 13 and max(found.errors.values()) <= 1
     nearest = j4.quantize(float_model, skip="layers/0/v_proj")
     assert kl(found.model, float_model) < kl(nearest, float_model)
@@ -176,10 +178,11 @@ def test_the_command(best, float_folder, tmp_path, monkeypatch, capsys):
 
     rows = ({"question": f"What is {n} + {n}?", "answer": str(2 * n)} for n in range(80))
     (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert not list((tmp_path / "cache").rglob("*stage"))
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)  # it runs even where it could not resume
     finer = quantize("finer", "--data", str(tmp_path / "sums.jsonl"), "--bits", "4.45")
     assert 4.4 < finer["linear_bits"] <= 4.45
     assert finer["kl"]["your text"]["best"] < finer["kl"]["your text"]["nearest"]
-    assert not list((tmp_path / "cache").rglob("*stage"))
     with pytest.raises(ValueError, match="awq layout"):
         quantize("refused", "--grid", "nf4", "--layout", "awq")
     assert "Calibrating" not in capsys.readouterr().err

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import jaxint4 as j4
@@ -184,3 +185,36 @@ def test_a_stray_file_among_the_new_ones_does_not_undo_a_save(tmp_path):
         native.write({"x": np.ones(1)}, staging)
         (staging / ".DS_Store").touch()
     assert j4.load(tmp_path)["x"].tolist() == [1]
+
+
+def test_overwriting_a_plain_tree_spares_a_config_beside_it(int4_model, tmp_path):
+    j4.save({"w": int4_model.norm}, tmp_path)
+    (tmp_path / "config.json").write_text("mine")
+    j4.save({"v": int4_model.norm}, tmp_path, overwrite=True)
+    with pytest.raises(FileExistsError, match=r"config\.json is in the way"):
+        j4.save(int4_model, tmp_path, overwrite=True)
+    assert (tmp_path / "config.json").read_text() == "mine" and "v" in j4.load(tmp_path)
+
+
+def test_overwrite_spares_other_weights_beside_the_checkpoint(int4_model, tmp_path):
+    j4.save(int4_model, tmp_path)
+    (tmp_path / "model.safetensors").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"model\.safetensors is in the way"):
+        j4.save(int4_model, tmp_path, overwrite=True)
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_url_never_becomes_a_folder(int4_model, float_model, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    url, adapted = kind("gs://bucket/a.html"), j4.add_lora(int4_model, 1, layers="0/q_proj")
+    for write in (
+        lambda: j4.save(int4_model, url),
+        lambda: j4.save_adapter(adapted, url, "base"),
+        lambda: j4.Trainer(adapted, optax.sgd(1), checkpoint_dir=url),
+        lambda: j4.calibrate(float_model, checkpoint_dir=url),
+        lambda: j4.report(int4_model, url),
+        lambda: j4.load(url),
+    ):
+        with pytest.raises(ValueError, match="gs:// is a URL"):
+            write()
+    assert not any(tmp_path.iterdir())

@@ -392,3 +392,9 @@ def test_merging_a_zero_adapter_changes_no_weight(samples, name):
     merged = j4.merge_lora(j4.add_lora(base, 1, layers="0/up_proj"), method="nearest", report=None)
     before, after = (x.layers[0].up_proj.kernel.dequantize("float32") for x in (base, merged))
     np.testing.assert_array_equal(after, before)
+
+
+def test_symmetric_awq_as_gptqmodel_writes_it(float_model, tmp_path):
+    j4.save(model := j4.quantize(float_model, SYMMETRIC), tmp_path, "awq")
+    edit(tmp_path, {"zero_point": False})
+    np.testing.assert_allclose(j4.load(tmp_path)([[1, 5]]), model([[1, 5]]), atol=1e-4)

@@ -1,6 +1,7 @@
 import json
 import weakref
 
+import chex
 import huggingface_hub
 import jax
 import jax.numpy as jnp
@@ -47,7 +48,6 @@ def test_the_head_is_never_widened(float_folder):
         (lambda t: t.update({UP: t[UP][:5]}), rf"{UP} has shape \(5, 64\)"),
         (lambda t: t.update({UP: t[UP].astype(np.int8)}), "type I8"),
         (lambda t: t.update({UP.replace("weight", "bias"): t[UP][0]}), "up_proj.bias"),
-        (lambda t: t.update({"lm_head.weight": -t["model.embed_tokens.weight"]}), "two differ"),
         (lambda t: t[UP].put(9, np.nan), "layers/1/up_proj/kernel holds NaN"),
         (lambda t: t["model.norm.weight"].put(9, np.inf), "norm holds NaN or infinite"),
     ],
@@ -130,3 +130,33 @@ def test_dense_export_in_shards_holds_the_dequantized_weights(int4_model, tmp_pa
     assert len(list(tmp_path.glob("model-0000?-of-00003.safetensors"))) == 3
     found, wanted = map(jax.tree.leaves, (j4.load(tmp_path), j4.dequantize(int4_model)))
     jax.tree.map(np.testing.assert_array_equal, found, wanted)
+
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+@pytest.mark.parametrize("take", [dict.pop, dict.get], ids=["as the head alone", "twice"])
+def test_a_tied_table_may_be_stored_under_either_name(make_checkpoint, float_model, take):
+    folder = make_checkpoint(lambda t: t.update({HEAD: take(t, EMBEDDING)}))
+    chex.assert_trees_all_equal(j4.load(folder), float_model)
+    assert j4.summary(folder).nbytes == j4.summary(float_model).nbytes
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_used(make_checkpoint, float_model):
+    folder = make_checkpoint(lambda t: t.update({HEAD: -t[EMBEDDING]}))
+    with pytest.warns(UserWarning, match="stores a head of its own"):
+        model = j4.load(folder)
+    np.testing.assert_allclose(model([[1, 5]]), -float_model([[1, 5]]), atol=1e-6)
+    assert model.files.json("config.json")["tie_word_embeddings"] is False
+
+
+def test_every_file_of_the_tokenizer_travels_but_no_local_path(make_checkpoint, tmp_path):
+    folder = make_checkpoint(_name_or_path="/home/someone/models/a")
+    (folder / "additional_chat_templates").mkdir()
+    names = "tokenizer.model", "merges.txt", "additional_chat_templates/tool_use.jinja"
+    for name in names:
+        (folder / name).write_text(name)
+    for layout in ("dense", "native"):
+        j4.save(j4.load(folder), folder := tmp_path / layout, layout)
+        assert [(folder / name).read_text() for name in names] == list(names)
+        assert "someone" not in (folder / "config.json").read_text()

@@ -69,8 +69,8 @@ def test_other_containers_come_back_through_like(tmp_path):
 
 
 def test_a_newer_version_is_refused(old):
-    (old / "jaxint4.json").write_text('{"version": 3, "library_version": "9.0"}')
-    with pytest.raises(ValueError, match=r"version 3, from jaxint4 9\.0.*Upgrade"):
+    (old / "jaxint4.json").write_text('{"version": 4, "library_version": "9.0"}')
+    with pytest.raises(ValueError, match=r"version 4, from jaxint4 9\.0.*Upgrade"):
         j4.load(old)
 
 

@@ -132,3 +132,16 @@ def test_an_adapter_of_the_float_model_is_refused_on_a_rescaled_copy(
         j4.load(base, adapter=write_adapter())
     own = j4.load(write_adapter(base_model_name_or_path=str(base)))
     assert own.layers[0].q_proj.kernel.rank == 16
+
+
+def test_another_tools_awq_is_rescaled_too_and_stays_so(
+    write_adapter, int4_model, tmp_path_factory
+):
+    theirs, converted = (tmp_path_factory.mktemp("awq") for _ in range(2))
+    j4.save(int4_model, theirs, "awq")
+    assert j4.load(theirs, adapter=write_adapter())  # our card does not say that it is rescaled
+    (theirs / "README.md").unlink()
+    j4.save(j4.load(theirs), converted)
+    for base in (theirs, converted):
+        with pytest.raises(ValueError, match="rescaled by awq or smoothing"):
+            j4.load(base, adapter=write_adapter())

@@ -12,7 +12,7 @@ import pytest
 from flax import linen, nnx, traverse_util
 
 import jaxint4 as j4
-from jaxint4.checkpoints import adapter, structure
+from jaxint4.checkpoints import bases, structure
 from jaxint4.core.trees import map_weights
 
 RNG = np.random.default_rng(0)
@@ -134,7 +134,7 @@ def test_other_layouts_refuse_them_by_layer(int4_model, changes, message, tmp_pa
     model = map_weights(change, int4_model)
     with pytest.raises(ValueError, match=rf"layers\.1\.mlp\.up_proj {message}.*: native, dense"):
         j4.save(model, tmp_path, "compressed-tensors")
-    is_the_same_base = adapter.fingerprint(model) == adapter.fingerprint(int4_model)
+    is_the_same_base = bases.fingerprint(model) == bases.fingerprint(int4_model)
     assert is_the_same_base == ("activations" in message)
 
 

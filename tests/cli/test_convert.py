@@ -57,7 +57,7 @@ def test_an_adapter_for_peft_names_a_base_that_others_can_load(run, int4_model, 
     j4.save_adapter(j4.add_lora(j4.load(base), 2, layers="q_proj"), tmp_path / "adapter", base)
     assert run("convert", tmp_path / "adapter", out, "--layout=peft")[0] == 0
     config = json.loads((out / "adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["target_modules"]) == (str(base), ["q_proj"])
+    assert (config["base_model_name_or_path"], config["target_modules"]) == ("base", ["q_proj"])
     assert not any(path.is_dir() for path in out.iterdir())
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 
 import chex
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4.core.adapters import without_lora
+from jaxint4.finetune.loop import Loop
 
 TOKENS = [[1, 5, 9]]
 COLUMNS = "--prompt-column", "ask", "--completion-column", "say"
@@ -65,24 +67,55 @@ def test_mistakes_stop_it_before_it_writes(run, float_folder, data, tmp_path):
         assert not (tmp_path / "out").exists()
 
 
-def test_an_adapter_knows_its_base(float_folder, make_checkpoint, tmp_path):
-    def nudge(tensors):
-        tensors["model.layers.1.mlp.up_proj.weight"][0, 0] += 0.5
+def test_a_url_is_refused_before_the_work(run, float_folder, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for command in (
+        ("finetune", float_folder, data, "gs://bucket/a", *COLUMNS),
+        ("finetune", float_folder, data, "out", "--merge", "s3://bucket/a", *COLUMNS),
+        ("quantize", float_folder, "gs://bucket/a"),
+        ("merge", float_folder, "gs://bucket/a"),
+        ("convert", float_folder, "gs://bucket/a", "--layout=dense"),
+    ):
+        status, _, error = run(*command)
+        assert status == 1 and "is a URL" in error and "Loading" not in error
+    assert list(tmp_path.iterdir()) == [data]
 
-    base, adapter = shutil.copytree(float_folder, tmp_path / "base"), tmp_path / "adapter"
-    rounded, other = j4.load(base, format=j4.NF4), make_checkpoint(nudge)
-    model = j4.add_lora(rounded, 2, layers=["q_proj", "lm_head"])
-    with pytest.raises(ValueError, match="does not give this model's base"):
-        j4.save_adapter(model, adapter, other)
-    j4.save_adapter(model, adapter, base)
-    chex.assert_trees_all_equal(j4.load(adapter), model)
-    assert j4.load(adapter, "bfloat16").dtype == "bfloat16"
 
-    j4.save(rounded, tmp_path / "rounded")
-    chex.assert_trees_all_equal(j4.load(tmp_path / "rounded", adapter=adapter), model)
-    for location, fmt in ((other, None), (base, j4.INT4)):
-        with pytest.raises(ValueError, match="not the base"):
-            j4.load(location, format=fmt, adapter=adapter)
-    shutil.rmtree(base)
-    with pytest.raises(FileNotFoundError, match="has moved"):
-        j4.load(adapter)
+def test_resume_never_replaces_a_model(run, float_folder, data, tmp_path):
+    out = shutil.copytree(float_folder, tmp_path / "out")
+    for name in ("checkpoints/other", ".jaxint4-run"):  # even beside a run of ours
+        (out / name).mkdir(parents=True)
+        status, _, error = run("finetune", float_folder, data, out, *COLUMNS, "--resume")
+        assert status == 1 and "not empty" in error and (out / "model.safetensors").exists()
+
+
+def test_an_interrupted_new_run_leaves_no_old_adapter(
+    run, float_folder, data, tmp_path, monkeypatch
+):
+    out, step = tmp_path / "out", Loop._step
+    old = j4.add_lora(j4.load(float_folder), 1, layers="0/q_proj")
+    j4.save_adapter(old, out, float_folder)
+
+    def interrupted(loop, now, window):
+        loop.signals[:] = [signal.SIGURG] * (now.step == 1)  # which does nothing when delivered
+        return step(loop, now, window)
+
+    monkeypatch.setattr(Loop, "_step", interrupted)
+    status, _, error = run("finetune", float_folder, data, out, *COLUMNS, "--force", "--held-out=0")
+    assert status == 130 and "step-1" in error
+    kernel = j4.load(out).layers[0].q_proj.kernel
+    assert kernel.rank == 16 and np.abs(kernel.b).max() > 0
+
+
+def test_preview_marks_what_is_learned(run, float_folder, tmp_path):
+    rows = [
+        {"prompt": "Say \x1b⟦", "completion": "é", "hint": "x"},
+        {"prompt": "b", "completion": "c"},
+    ]
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    status, out, error = run("preview", float_folder, path, "--rows=1")
+    assert status == 0 and "'hint' is not used" in error
+    assert "line 1: 30 tokens, 3 learned\n" in out and "line 2" not in out
+    assert "<s>user: Say \\x1b\\u27e6</s>assistant: ⟦é</s>⟧\n\n2 examples" in out
+    last = json.loads(run("preview", float_folder, path, "--json")[1])["shown"][1]
+    assert last["parts"][1] == {"text": "c</s>", "learned": True} and sum(last["mask"]) == 2

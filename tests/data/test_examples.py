@@ -4,24 +4,17 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
+from jaxint4.calibration.corpus import check_data
 from jaxint4.data.batches import Batches, pack_all
-from jaxint4.data.examples import Example, split
-from jaxint4.data.readers import read_rows
+from jaxint4.data.encoding import Example
+from jaxint4.data.examples import split
 from jaxint4.generation.generate import encode_prompt
 from jaxint4.models.files import Files
-
-PAIRS = [("Say yes, now", 'é "yes"'), ("two\nlines", "1.50")]
-CSV = 'prompt,completion\n"Say yes, now","é ""yes"""\n"two\nlines",1.50\n'
-ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
 
 
 def turns(*texts):
     roles = ("user", "assistant") * len(texts)
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-
-
-def lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def learned(example, tokenizer):
@@ -36,81 +29,6 @@ def with_template(model, template, **changes):
     return j4.Tokenizer(Files(tuple((dict(files.contents) | changes).items())))
 
 
-FILES = {
-    "clean.csv": CSV,
-    "windows.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
-    "titled.csv": "My data,\n,\n\n"
-    + CSV.replace("prompt,completion", " Prompt , COMPLETION,")
-    + ",\n",
-    "semicolons.csv": 'sep=;\nn;prompt;completion\n1;Say yes, now;"é ""yes"""\n2;"two\nlines";1.50',
-    "spreadsheet.txt": 'Prompt\tCompletion\r\nSay yes, now\t"é ""yes"""\r\n"two\nlines"\t1.50\r\n',
-    "joined.csv": '\ufeff"prompt","completion"\n\ufeff' + CSV,
-    "joined.jsonl": "".join("\ufeff" + lines([row]) for row in ROWS),
-    "pairs.jsonl": "\n" + lines(ROWS).replace('"1.50"', "1.50") + "\n",
-    "array.json": json.dumps(ROWS, indent=2),
-    "chat.jsonl": lines({"messages": turns(*pair)} for pair in PAIRS),
-    "alpaca.json": json.dumps([{"instruction": p, "input": "", "output": c} for p, c in PAIRS]),
-    "shared.jsonl": lines(
-        {"conversations": [{"from": "human", "value": p}, {"from": "gpt", "value": c}]}
-        for p, c in PAIRS
-    ),
-}
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_every_form_reads_alike(tmp_path, name):
-    (tmp_path / name).write_bytes(FILES[name].encode())
-    rows = read_rows(tmp_path / name)
-    assert [tuple(message["content"] for message in row.messages) for row in rows] == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("a.jsonl", lines(ROWS) + '\n{"prompt": "x"\n' + lines(ROWS), "line 4: bad JSON"),
-        ("a.jsonl", lines([*ROWS, {"prompt": "x", "completion": None}]), "line 3: 'completion' is"),
-        ("a.jsonl", lines([*ROWS, {"messages": turns("hi")}]), "line 3: no assistant"),
-        ("a.jsonl", lines([{"messages": [{"role": "bot", "content": "x"}]}]), "line 1.*'bot'"),
-        ("a.jsonl", "[1, 2]\n[3]", "line 1"),
-        ("a.json", '[\n{"text": "a"},\n{"txet": "b"}\n]', "line 3.*'txet'"),
-        ("a.json", '[\n{"text": "a"},\n', "line 3: bad JSON"),
-        ("a.csv", CSV + "a,b,c\n", "line 5: 3 cells"),
-        ("a.csv", CSV + "a\n", "line 5: 'completion' is empty"),
-        ("a.csv", CSV + 'a,"b\nc,d\n', "line 5: a quote"),
-        ("a.csv", "mr,ref\na,b\n", "'mr', 'ref'.*--prompt-column"),
-        ("a.csv", "prompt,completion\n", "no examples"),
-        ("a.csv", CSV.encode("cp1252"), "line 2.*UTF-8"),
-        ("a.csv", CSV.encode("utf-16"), "line 1.*UTF-8"),
-        ("a.jsonl", '{"text": ' + "9" * 5000 + "}", "line 1: a number"),
-        ("a.txt", lines(ROWS), "holds JSON"),
-        ("a.txt", " \n", "no examples"),
-        ("a.parquet", "PAR1", "must end in"),
-    ],
-)
-def test_a_bad_row_names_its_line(tmp_path, name, text, message):
-    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    with pytest.raises(ValueError, match=message):
-        read_rows(tmp_path / name)
-
-
-def test_numbers_keep_their_meaning_outside_the_text(tmp_path):
-    call = {"role": "assistant", "tool_calls": [{"n": 3, "x": 0.5}], "weight": 0.0}
-    (tmp_path / "a.jsonl").write_text(lines([{"messages": [*turns("Go"), call]}]))
-    message = read_rows(tmp_path / "a.jsonl")[0].messages[1]
-    assert json.dumps(message["tool_calls"]) == '[{"n": 3, "x": 0.5}]' and message["weight"] == 0
-
-
-def test_prose_that_names_columns_is_still_prose(tmp_path):
-    (tmp_path / "a.txt").write_text(text := "Question, answer, repeat\nand so on")
-    assert read_rows(tmp_path / "a.txt")[0].text == text
-
-
-def test_alpacas_input_and_named_columns():
-    row = {"instruction": "Add", "input": "1 2", "output": 3}
-    assert [m["content"] for m in read_rows([row])[0].messages] == ["Add\n\n1 2", "3"]
-    assert [m["content"] for m in read_rows([row], "Input", "output")[0].messages] == ["1 2", "3"]
-
-
 @pytest.mark.parametrize("has_template", [True, False])
 def test_prompts_are_tokenized_as_generation_does_r23(int4_model, tokenizer, has_template):
     tokenizer = tokenizer if has_template else with_template(int4_model, None)
@@ -120,6 +38,7 @@ def test_prompts_are_tokenized_as_generation_does_r23(int4_model, tokenizer, has
     assert learned(example, tokenizer) == "yes</s>"
 
 
+@pytest.mark.filterwarnings("ignore:The messages after the last answer")
 def test_only_the_assistants_turns_are_learned_r24(tokenizer):
     (example,) = j4.read_examples(
         [{"messages": turns("Say yes", "yes", "</s>", "no", "bye")}], tokenizer
@@ -183,3 +102,11 @@ def test_batches_hold_each_example_once_with_little_padding():
         assert len({batch["tokens"].shape for batch in batches}) <= 2
     short, long = (list(Batches(examples, steps=steps)) for steps in (3, 200))
     np.testing.assert_equal(short, long[:3])
+
+
+def test_calibration_reads_the_tokens_that_training_does(int4_model, tokenizer):
+    rows = [{"system": "Be brief", "messages": turns("Hi", "Yo")}, {"text": "Plain"}]
+    examples = j4.read_examples(rows, tokenizer)
+    wanted = np.concatenate([example.tokens for example in examples])
+    for data in (rows, examples):
+        np.testing.assert_array_equal(check_data(int4_model, data), wanted)

@@ -3,9 +3,13 @@ import tracemalloc
 
 import pytest
 
-from jaxint4.data.readers import csv_rows, iter_rows, json_rows, read_rows, text_files
+from jaxint4.data.readers import csv_rows, iter_rows, json_rows, text_files
 
 MOST = 4000
+
+
+def read_rows(path):
+    return list(iter_rows(path))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+import jaxint4 as j4
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.files import Files, parse_json
 
@@ -111,3 +112,97 @@ def test_unreadable_files_are_named():
             parse_json(nested(depth), "config.json")
     with pytest.raises(ValueError, match=r"tokenizer\.json is not UTF-8"):
         Tokenizer(Files((("tokenizer.json", b"\xff"),)))
+
+
+def added(content, **flags):
+    usual = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"content": content, "special": True} | usual | flags
+
+
+def sentencepiece(files, family="llama", **settings):
+    """As Llama 2's tokenizer.json is written, with the words "▁a" at 261 and "a" at 260."""
+    described = files.json("tokenizer.json")
+    described["model"]["vocab"] |= {"▁": 259, "a": 260, "▁a": 261, "<unk>": 262}
+    described["model"]["merges"] = [["▁", "a"]]
+    space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    steps = [{"type": "Prepend", "prepend": "▁"}, space]
+    described["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    files = files.with_json("tokenizer.json", described).with_config(model_type=family)
+    return configured(files, tokenizer_class="LlamaTokenizer", **settings)
+
+
+def configured(files, **settings):
+    usual = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    return files.with_json("tokenizer_config.json", usual | settings)
+
+
+X, Y = of_bytes("x"), of_bytes("y")
+TABLE = {"260": added("<b>", rstrip=True), "259": added("<a>", special=False)}
+IDS = {
+    "config only": (
+        lambda f: configured(f, added_tokens_decoder=TABLE),
+        "<a> <b> x",
+        [259, 35, 260, *X],
+    ),
+    "new flags": (
+        lambda f: configured(f, added_tokens_decoder={"2": added("</s>", lstrip=True)}),
+        "x </s>",
+        [*X, 2],
+    ),
+    "named only": (
+        lambda f: configured(f, pad_token="<p>", additional_special_tokens=["<e>"]),
+        "<e><p>",
+        [260, 259],
+    ),
+    "added_tokens.json": (
+        lambda f: configured(f).with_json("added_tokens.json", {"<b>": 260, "<a>": 259}),
+        "<b>y<a>",
+        [260, *Y, 259],
+    ),
+    "special_tokens_map.json": (
+        lambda f: configured(f).with_json("special_tokens_map.json", {"eos_token": "<end>"}),
+        "<end>",
+        [259],
+    ),
+    "not legacy": (lambda f: sentencepiece(f, legacy=False), "a</s>a a", [261, 2, 260, 261]),
+    "legacy": (lambda f: sentencepiece(f, legacy=True), "a</s>a", [261, 2, 261]),
+    "legacy unsaid": (sentencepiece, " a</s>a", [261, 2, 260]),
+    "no prefix": (lambda f: sentencepiece(f, add_prefix_space=False), "a a", [260, 261]),
+    "mistral": (lambda f: sentencepiece(f, "mistral", legacy=False), "a</s>a", [261, 2, 261]),
+}
+
+
+@pytest.mark.parametrize("name", IDS)
+@pytest.mark.parametrize("reader", ["jaxint4", "transformers"])
+def test_the_ids_are_those_of_transformers(float_model, tmp_path, name, reader):
+    change, text, wanted = IDS[name]
+    change(float_model.files).write(tmp_path)
+    if reader == "transformers":
+        tokenizer = pytest.importorskip(reader).AutoTokenizer.from_pretrained(tmp_path)
+    else:
+        tokenizer = j4.load_tokenizer(tmp_path)
+    assert tokenizer.encode(text) == [1, *wanted]
+
+
+def test_a_quoted_special_token_changes_no_space_around_the_real_ones(float_model):
+    template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    tokenizer = Tokenizer(sentencepiece(float_model.files, chat_template=template))
+    ids = tokenizer.encode_chat([{"role": "user", "content": x} for x in ("a<s>a", "a")])
+    assert ids == [261, *of_bytes("<s>"), 260, 2, 260, 2]
+
+
+def test_an_answer_gains_no_space_from_being_encoded_apart(float_model):
+    tokenizer = Tokenizer(sentencepiece(float_model.files))
+    (example,) = j4.read_examples([{"prompt": "a ", "completion": "a"}], tokenizer)
+    assert example.tokens.tolist() == [1, 261, 259, 260, 2] and example.mask.sum() == 2
+
+
+def test_a_conversation_with_tools_takes_the_template_for_tools(float_model):
+    files = dict(float_model.files.contents) | {
+        "chat_template.jinja": b"plain {{ messages[0].content }}",
+        "additional_chat_templates/tool_use.jinja": b"{{ tools[0].function.name }} "
+        b"{{ messages[0].content }}",
+    }
+    tokenizer, asked = Tokenizer(Files(tuple(files.items()))), [{"role": "user", "content": "hi"}]
+    assert tokenizer.encode_chat(asked) == of_bytes("plain hi")
+    assert tokenizer.encode_chat(asked, tools=[{"name": "f"}]) == of_bytes("f hi")

@@ -147,8 +147,10 @@ def test_a_run_is_replaced_only_by_a_whole_checkpoint(tree, tmp_path):
 
     saved = tmp_path / "checkpoints"
     fit(slices(50) * 3)
+    metrics = (tmp_path / "metrics.jsonl").read_text()
     with pytest.raises(TypeError):
-        fit([None], resume=False)
+        fit([*slices(20), None], resume=False)
+    assert (tmp_path / "metrics.jsonl").read_text() == metrics
     shutil.copytree(saved / "step-3", tmp_path / "old")
     assert fit(slices(20), resume=False) == 1
 
@@ -156,3 +158,46 @@ def test_a_run_is_replaced_only_by_a_whole_checkpoint(tree, tmp_path):
     (tmp_path / "old").rename(saved / "step-3")
     assert fit(slices(20) * 2) == 2
     assert [path.name for path in saved.glob("*-[0-9]")] == ["step-2"]
+
+
+def test_files_that_no_run_wrote_are_never_replaced(tree, tmp_path):
+    def fit(folder, steps=1, **options):
+        trainer = Trainer(tree, optax.sgd(0.1), squared_error, checkpoint_dir=folder, **options)
+        trainer.fit(slices(50) * steps)
+
+    for number, name in enumerate(["metrics.jsonl", "loss.png", "checkpoints/step-9/w.bin"]):
+        (theirs := tmp_path / str(number) / name).parent.mkdir(parents=True)
+        theirs.write_text("mine")
+        with pytest.raises(FileExistsError, match="in the way"):
+            fit(tmp_path / str(number), resume=False)
+        assert theirs.read_text() == "mine"
+
+    fit(run := tmp_path / "run")
+    (note := run / "checkpoints/step-1/notes.txt").write_text("mine")
+    j4.save(tree, model := run / "checkpoints/step-0")
+    fit(run, 2)
+    assert note.read_text() == "mine" and j4.load(model).keys() == tree.keys()
+    shutil.copytree(model, run / "checkpoints/step-3")
+    with pytest.raises(FileExistsError, match="step-3 is in the way"):
+        fit(run, 3)
+
+
+def test_an_old_result_never_passes_for_a_new_one(tree, tmp_path):
+    def adamw(rate=1e-2, steps=4, decay=0.0):
+        return optax.adamw(optax.cosine_decay_schedule(rate, steps), weight_decay=decay)
+
+    def fit(optimizer, loss=squared_error, **options):
+        return Trainer(tree, optimizer, loss, checkpoint_dir=tmp_path).fit(
+            slices(50) * 4, **options
+        )
+
+    first = fit(adamw())
+    for optimizer in (adamw(rate=1.1e-2), adamw(steps=5), adamw(decay=0.01)):
+        with pytest.raises(ValueError, match="different learning rate, schedule or optimizer"):
+            fit(optimizer)
+    with pytest.raises(ValueError, match="different loss"):
+        fit(adamw(), lambda tree, batch: squared_error(tree, batch)[0] ** 0.5)
+    with pytest.raises(ValueError, match="at step 4, past 2"):
+        fit(adamw(), steps=2)
+    with pytest.warns(UserWarning, match="had finished already"):
+        chex.assert_trees_all_equal(fit(adamw()), first)

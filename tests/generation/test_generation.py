@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -146,23 +147,28 @@ def test_the_cache_grows_with_the_answer(int4_model, tokenizer, monkeypatch):
     monkeypatch.setattr(cache, "_FEWEST_SLOTS", 128)
     monkeypatch.setattr(decoding, "_FIRST_ROOM", 0)
     memory = Memory()
-    tokens = generate_tokens(
-        int4_model, tokenizer, [IDS[:120]], 10**9, 0.0, stop_tokens=(), memory=memory
-    )
-    new = [next(tokens)[1]]
+
+    def abandoned_after(count):
+        tokens = generate_tokens(
+            int4_model, tokenizer, [IDS[:120]], 10**9, 0.0, stop_tokens=(), memory=memory
+        )
+        return [next(tokens)[1] for _ in range(count)]
+
+    abandoned_after(1)
     assert memory.cache[0].slots == 128
-    new += [next(tokens)[1] for _ in range(20)]
+    new = abandoned_after(21)
     assert memory.cache[0].slots == 256 and is_greedy(int4_model, IDS[:120], new)
 
 
-def test_a_memory_serves_one_model_and_one_answer_at_a_time(int4_model, float_model, tokenizer):
+def test_answers_that_overlap_can_share_a_memory(int4_model, float_model, tokenizer):
     memory = Memory()
     paused = generate_tokens(float_model, tokenizer, [IDS[:14]], 9, 0.0, memory=memory)
-    next(paused)
+    first = next(paused)
     (new,) = continuations(int4_model, tokenizer, [IDS[:15]], 9, memory=memory)
     assert is_greedy(int4_model, IDS[:15], new)
-    with pytest.raises(ValueError, match="later call has used its memory"):
-        next(paused)
+    assert is_greedy(float_model, IDS[:14], [token for _, token in (first, *paused)])
+    (new,) = continuations(int4_model, tokenizer, [IDS[:15]], 9, memory=memory)
+    assert is_greedy(int4_model, IDS[:15], new)  # and not from the other model's cache
 
 
 def test_bursts_change_no_sample_and_end_at_a_stop_token(int4_model, tokenizer, monkeypatch):
@@ -183,16 +189,9 @@ def test_a_long_prompt_does_not_lengthen_the_cache_of_short_ones():
     assert generation._batches([8000, 9, 300, 7, 5000, 8], 3) == [[3, 5, 1], [2], [4, 0]]
 
 
-def test_threads_that_share_a_memory_never_get_a_wrong_answer(int4_model, tokenizer):
-    memory, prompts = Memory(), [IDS[:8] + IDS[at : at + 4] for at in range(20, 60)]
-    wanted = [continuations(int4_model, tokenizer, [prompt], 12) for prompt in prompts]
-
-    def answer(prompt):
-        try:
-            return continuations(int4_model, tokenizer, [prompt], 12, memory=memory)
-        except ValueError as error:
-            assert "a Memory of its own" in str(error)
-
+def test_threads_that_share_a_memory_get_the_right_answers(int4_model, tokenizer):
+    prompts = [[IDS[:8] + IDS[at : at + 4]] for at in range(20, 60)]
+    answer = functools.partial(continuations, int4_model, tokenizer, memory=Memory())
     with ThreadPoolExecutor(3) as pool:
-        found = list(pool.map(answer, prompts))
-    assert any(found) and all(x in (None, y) for x, y in zip(found, wanted, strict=True))
+        found = list(pool.map(answer, prompts, [12] * 40))
+    assert found == [continuations(int4_model, tokenizer, prompt, 12) for prompt in prompts]

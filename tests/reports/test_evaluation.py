@@ -131,3 +131,27 @@ def test_logits_that_are_not_finite_are_refused(float_model):
     broken = dataclasses.replace(float_model, norm=float_model.norm.at[3].set(np.nan))
     with pytest.raises(ValueError, match="NaN"):
         j4.evaluate(broken, TOKENS[None, :200])
+
+
+@pytest.mark.parametrize("cache", [None, "float32"])
+def test_rows_are_scored_as_training_scores_them(
+    int4_model, float_model, tokenizer, tmp_path, cache
+):
+    said = ["Hi", "Hello, you", "And?", "Bye"]
+    chat = [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(said)]
+    rows = [{"messages": chat}] + [
+        {"prompt": f"{n}?", "completion": "ab" * n} for n in range(1, 20)
+    ]
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    examples = j4.read_examples(rows, tokenizer)
+    losses = [
+        -log_probs(int4_model, [np.pad(x, (0, 64 - len(x)))])[np.arange(len(x) - 1), x[1:]][
+            mask[1:]
+        ]
+        for x, mask, _ in examples
+    ]
+    found = j4.evaluate(int4_model, path, float_model, cache=cache)
+    assert found.tokens == sum(map(len, losses))
+    assert np.log(found.perplexity) == pytest.approx(np.hstack(losses).mean(), rel=1e-4)
+    assert j4.evaluate(int4_model, examples, float_model, cache=cache) == found
+    assert all(set(passage.text.removesuffix("</s>")) == {"a", "b"} for passage in found.worst)

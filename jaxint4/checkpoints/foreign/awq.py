@@ -19,10 +19,9 @@ from jaxint4.core.format import Format
 _SHIFTS = [0, 16, 4, 20, 8, 24, 12, 28]  # of eight consecutive outputs
 _FIXED = dict.fromkeys(("version", "format", "checkpoint_format"), "gemm") | {
     "bits": 4,
-    "zero_point": True,
     "pack_dtype": "int32",
 }
-_READ = "group_size", "modules_to_not_convert", "lm_head", "dynamic"
+_READ = "group_size", "zero_point", "modules_to_not_convert", "lm_head", "dynamic"
 # Zero points are stored whatever `sym` says, and AWQ never reorders inputs.
 _UNUSED = "sym", "desc_act", "do_fuse", "fuse_max_seq_len", "modules_to_fuse"
 
@@ -34,6 +33,7 @@ def reader(settings: Settings) -> codes.Describe:
     if settings.get("backend") == "llm-awq":
         raise ValueError(f"{settings.name} has backend='llm-awq', whose packing is not supported.")
     head, is_left_out = settings.flag("lm_head"), settings.leaves_out("modules_to_not_convert")
+    is_symmetric = not settings.flag("zero_point", True)  # gptqmodel stores zero points even so
 
     def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module, inputs, outputs = layer
@@ -52,6 +52,8 @@ def reader(settings: Settings) -> codes.Describe:
         }
 
         def read(found: dict[str, np.ndarray], piece: Piece) -> QuantizedArray:
+            if is_symmetric and (found["qzeros"].view(np.uint32) != 0x88888888).any():
+                raise ValueError(f"{module}.qzeros are not all 8, as zero_point=False implies.")
             return _unpack(*(piece.of(found[name], 0) for name in specs), fmt)
 
         return Stored(fmt, specs, read)  # type: ignore[arg-type]

@@ -53,18 +53,16 @@ def read_settings(source: Source) -> Settings | None:
 
 def stored_layers(settings: Settings, shapes: Shapes, tensors: Tensors | None) -> dict[str, Stored]:
     """Returns how each quantized path is stored. Without the tensors, it goes by the settings."""
-    describe = _reader(settings)
+    describe = reader(settings)
     matrices = [path for path, shape in shapes.items() if len(shape) == 2]
     found = {path: describe(_layer(path, shapes), tensors) for path in matrices}
     return {path: layer for path, layer in found.items() if layer}
 
 
 def open_weights(
-    source: Source, settings: Settings, shapes: Shapes, mesh: Mesh | None = None
+    tensors: Tensors, source: Source, settings: Settings, shapes: Shapes, mesh: Mesh | None = None
 ) -> dense.Reader:
-    """Checks the settings, then the files' headers, and returns a reader of paths."""
-    _reader(settings)  # before the weights are fetched
-    tensors = Tensors(source)
+    """Checks the files' headers against the settings, and returns a reader of paths."""
     stored = stored_layers(settings, shapes, tensors)
     wanted = dense.specs({path: shape for path, shape in shapes.items() if path not in stored})
     notes: dict[str, str] = {}
@@ -95,7 +93,8 @@ def open_weights(
     return read
 
 
-def _reader(settings: Settings) -> Describe:
+def reader(settings: Settings) -> Describe:
+    """Refuses settings that are not supported."""
     return LAYOUTS[settings.choice("quant_method", list(LAYOUTS))].reader(settings)
 
 

@@ -10,22 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint4.checkpoints import card, dense
+from jaxint4.checkpoints import dense
+from jaxint4.checkpoints.bases import Base, find_by_name
 from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.names import module_name
 from jaxint4.checkpoints.shards import write_file
-from jaxint4.checkpoints.source import Source, locate
-from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
+from jaxint4.checkpoints.source import Source
+from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors, read_metadata
 from jaxint4.core.lora import LoraArray, is_lora
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees import dequantize, named_leaves
-from jaxint4.models import files
 from jaxint4.models.decoder import TABLES, Model
+from jaxint4.models.files import RESCALED, parse_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "jaxint4-base"  # a subfolder, for a base that other tools can find nowhere else
 
+_RECORD = "jaxint4_base"  # in the weights' header, since PEFT warns of unknown settings
 _PREFIX = "base_model.model."
 _KNOWN = """
     peft_type task_type base_model_name_or_path revision r lora_alpha lora_dropout use_rslora
@@ -51,41 +53,42 @@ def read_settings(source: Source) -> Settings:
     return settings
 
 
+def recorded_base(source: Source) -> Base | None:
+    """What an adapter that we wrote knows of its base. PEFT's own do not know their weights."""
+    text = read_metadata(source, WEIGHTS).get(_RECORD)
+    return None if text is None else Base.from_json(parse_json(text.encode(), WEIGHTS), source)
+
+
 def find_base(source: Source, settings: Settings) -> Source:
-    """Looks in the adapter's folder, then beside it, then wherever its config says."""
+    """Looks in the adapter's folder, and then for the base that its config names."""
     source.fetch([f"{BASE}/*"])
     if (source.folder / BASE).is_dir():
         return Source(source.folder / BASE)
     if (source.folder / "config.json").is_file() and any(source.folder.glob("model*.safetensors*")):
         return source
-    name, advice = (
-        settings.get("base_model_name_or_path"),
-        "Give it as the model, with this adapter.",
-    )
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if not (name and isinstance(name, str)):
-        raise ValueError(f"{source} does not name its base. {advice}")
-    if (beside := source.folder.parent / name).is_dir():
-        return Source(beside)
-    if not isinstance(revision := settings.get("revision"), str | None):
+        raise ValueError(
+            f"{source} does not name its base. Give it as the model, with this adapter."
+        )
+    if not isinstance(revision, str | None):
         raise ValueError(f"{CONFIG} needs revision to be text, got {revision!r}.")
-    try:
-        return locate(name, revision=revision)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"The base of {source} is missing: {error} {advice}") from error
+    known = recorded_base(source)
+    return (
+        known.find(source) if known and known.base == name else find_by_name(name, revision, source)
+    )
 
 
-def check_basis(source: Source, settings: Settings, base: Source) -> None:
-    """Refuses a base whose channels were rescaled from the model that the adapter names."""
-    made, named = card.read(base.folder), str(settings.get("base_model_name_or_path"))
-    if (
-        not (made and made.base and made.is_rescaled)
-        or Path(named).resolve() == base.folder.resolve()
-    ):
-        return
-    if Path(named).name == Path(made.base).name:
+def check_not_rescaled(source: Source, settings: Settings, base: Source, model: Model) -> None:
+    """Refuses a base whose channels were rescaled, unless it is the one that the adapter names."""
+    named = str(settings.get("base_model_name_or_path"))
+    places = Path(named), source.folder.parent / named, source.folder, source.folder / BASE
+    is_named = named == base.hub_id or base.folder.resolve() in map(Path.resolve, places)
+    if model.files.json("config.json").get(RESCALED) and not is_named:
         raise ValueError(
             f"{source} was trained on {named}, and does not fit {base}, whose channels were "
-            "rescaled by awq or smoothing. Use a base from another method, or train on this one."
+            "rescaled by awq or smoothing. Use a base from another method, or train on this one. "
+            f"If it was trained on this one, name it in the base_model_name_or_path of {CONFIG}."
         )
 
 
@@ -118,15 +121,6 @@ def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArra
         scale = alpha / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
         adapters[path] = LoraArray(None, a, b, scale, dropout, a.dtype)  # type: ignore[arg-type]
     return adapters
-
-
-def with_tokenizer(base: files.Files, source: Source) -> files.Files:
-    """A fine-tune may come with its own chat template, in either of two files."""
-    own = {name: data for name, data in source.files().contents if name != "config.json"}
-    kept = dict(base.contents)
-    if source.json("tokenizer_config.json").get("chat_template"):
-        kept.pop("chat_template.jinja", None)
-    return files.Files(tuple((kept | own).items()))
 
 
 def _factor_names(path: str) -> list[str]:
@@ -184,13 +178,13 @@ def adapters_of(model: Model) -> dict[str, LoraArray]:
     return adapters
 
 
-def write(model: Model, folder: Path, base: str) -> None:
+def write(model: Model, folder: Path, base: Base) -> None:
     adapters, tensors = adapters_of(model), dict[str, np.ndarray]()
     for path, lora in adapters.items():
         a, b = (np.asarray(x).astype(lora.compute_dtype) for x in jax.device_get((lora.a, lora.b)))
         factors = (b, a) if path == "lm_head" else (a.T, b.T)
         tensors |= dict(zip(_factor_names(path), factors, strict=True))
-    write_file(folder / WEIGHTS, tensors)
+    write_file(folder / WEIGHTS, tensors, {_RECORD: json.dumps(base.to_json())})
 
     ranks = {module_name(path): lora.rank for path, lora in adapters.items()}
     alphas = {module_name(path): _tidy(lora.scale * lora.rank) for path, lora in adapters.items()}
@@ -200,7 +194,8 @@ def write(model: Model, folder: Path, base: str) -> None:
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base.base,
+        "revision": base.revision,
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": max(lora.dropout for lora in adapters.values()),
@@ -212,7 +207,7 @@ def write(model: Model, folder: Path, base: str) -> None:
     }
     (folder / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
     # With a config.json, transformers would look for the base's weights here.
-    files.Files(tuple(x for x in model.files.contents if x[0] != "config.json")).write(folder)
+    model.files.without("config.json").write(folder)
 
 
 def _tidy(number: float) -> float:

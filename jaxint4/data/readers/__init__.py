@@ -1,46 +1,42 @@
-"""Reading rows from JSON Lines, JSON, CSV and plain text."""
+"""Reading rows from files, tables and lists."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxint4.data.readers.csv_rows import SEPARATORS, table_records
+from jaxint4.core.checks import Location, local_path
+from jaxint4.data.columns import Columns, chosen_columns, columns_of
+from jaxint4.data.readers.columnar import is_columnar, parquet_records, table_records
+from jaxint4.data.readers.csv_rows import csv_records, find_header
 from jaxint4.data.readers.json_rows import json_records
 from jaxint4.data.readers.text_files import MOST_TEXT_BYTES, read_lines
-from jaxint4.data.rows import Columns, Row, columns_of, parse_row, plain
+from jaxint4.data.rows import Row, parse_row
 
-Data = str | os.PathLike[str] | Iterable[Any]
-Records = Iterator[tuple[int, Any]]
+Data = Location | Iterable[Any]
 
-_JSON, _TABLES, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md", ".text")
-ROW_SUFFIXES = _JSON + _TABLES
-
-
-def read_rows(
-    data: Data, prompt_column: str | None = None, completion_column: str | None = None
-) -> list[Row]:
-    """Returns every row of a file, or of a list of dicts or texts. A bad one is an error."""
-    return list(iter_rows(data, prompt_column, completion_column))
+_JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md", ".text")
+ROW_SUFFIXES = (*_JSON, *_CSV, ".parquet")
 
 
 def iter_rows(
     data: Data, prompt_column: str | None = None, completion_column: str | None = None
 ) -> Iterator[Row]:
-    """As `read_rows`, one at a time, in memory that does not grow with their number."""
-    if (prompt_column is None) != (completion_column is None):
-        raise ValueError("Name both the prompt column and the completion column, or neither.")
-    chosen = () if prompt_column is None else (plain(prompt_column), plain(completion_column))
-    if len(set(chosen)) == 1:
-        raise ValueError("The prompt column and the completion column must differ.")
+    """Yields the rows of a file, a table or a list. A bad one is an error that gives its number."""
+    chosen = chosen_columns(prompt_column, completion_column)
     if isinstance(data, Mapping):
-        raise TypeError("The data is a file or a list of rows, but this is one dict.")
+        raise TypeError(
+            "The data is a file, a table or a list of rows, but this is one dict. Of a dataset "
+            'with several splits, choose one, as in dataset["train"].'
+        )
     if isinstance(data, str | os.PathLike):
-        path = Path(data).expanduser()
-        name, unit, records = str(path), "line", _records(path, chosen)
+        name = str(path := local_path(data))
+        unit, records = _file_records(path, chosen)
     else:
-        name, unit, records = "The data", "row", enumerate(data, 1)
+        name, unit = "The data", "row"
+        records = enumerate(table_records(data) if is_columnar(data) else data, 1)
     at = None
     for at, record in records:
         yield parse_row(record, chosen, f"{name}, {unit} {at}")
@@ -48,28 +44,44 @@ def iter_rows(
         raise ValueError(f"{name} holds no examples.")
 
 
-def _records(path: Path, chosen: Columns) -> Records:
+def holds_rows(path: Path, chosen: Columns = ()) -> bool:
+    """Whether a file is rows and not one text. Spreadsheets save tables as .txt too."""
+    if path.suffix.lower() not in _TEXT or not path.is_file():
+        return path.suffix.lower() in ROW_SUFFIXES
+    try:
+        header = find_header(path, chosen)
+    except ValueError:
+        return False
+    # Prose has commas too, with spaces after them, and Markdown has tables in its midst.
+    is_first = not any(map(str.strip, itertools.islice(read_lines(path), header.line - 1)))
+    is_table = header.separator == "\t" or (is_first and not header.is_spaced)
+    return is_table and len(columns_of(header.names, chosen) or ()) > 1
+
+
+def is_readable(data: Any) -> bool:
+    """Whether `iter_rows` takes this, which is otherwise token ids, examples or batches."""
+    if isinstance(data, str | os.PathLike) or is_columnar(data):
+        return True
+    first = data[0] if isinstance(data, Sequence) and data else None
+    return isinstance(first, str) or (isinstance(first, Mapping) and "tokens" not in first)
+
+
+def _file_records(path: Path, chosen: Columns) -> tuple[str, Iterable[tuple[int, Any]]]:
+    """Returns what a file's rows are counted in, and the rows with their numbers."""
     suffix = path.suffix.lower()
-    if suffix in _JSON:
-        return json_records(path)
-    if suffix not in _TABLES + _TEXT:
-        path.stat()  # a mistyped name is the likelier mistake
+    path.stat()  # a mistyped name is the likeliest mistake
+    if suffix not in ROW_SUFFIXES + _TEXT:
         raise ValueError(
             f"The name of {path} must end in one of {', '.join(ROW_SUFFIXES + _TEXT)}. "
             "From a spreadsheet, save it as CSV in UTF-8."
         )
-    if suffix in _TABLES or chosen or _starts_with_header(path):
-        return table_records(path, chosen)
+    if suffix == ".parquet":
+        return "row", enumerate(parquet_records(path), 1)
+    if suffix in _JSON:
+        return "line", json_records(path)
+    if chosen or holds_rows(path):
+        return "line", csv_records(path, chosen)
     text = "".join(read_lines(path, MOST_TEXT_BYTES))
     if re.match(r'[\s\[]*+\{\s*"[^"\n]*"\s*:', text):
         raise ValueError(f"{path} is named as plain text, but holds JSON. Rename it to .jsonl.")
-    return iter([(1, text.rstrip().lstrip("\n"))] if text.strip() else [])
-
-
-def _starts_with_header(path: Path) -> bool:
-    """Spreadsheets save tab-separated tables as .txt."""
-    first = next(filter(str.strip, read_lines(path)), "")[:4096].replace('"', "")
-    cells = (first.split(separator) for separator in SEPARATORS)
-    # Prose has commas too, but spaces after them.
-    names = ([c for c in one if not c.startswith(" ")] for one in cells)
-    return any(len(columns_of(one, ()) or ()) > 1 for one in names)
+    return "line", [(1, text.rstrip().lstrip("\n"))] if text.strip() else []

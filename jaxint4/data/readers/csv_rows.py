@@ -1,72 +1,138 @@
-"""The rows of a CSV or TSV file, as spreadsheets save it."""
+"""The rows of a CSV or TSV file, as spreadsheets save it and people type it."""
 
 import collections
 import csv
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from jaxint4.data.columns import Columns, columns_of, plain, unknown_columns
 from jaxint4.data.readers.text_files import MOST_ROW_CHARACTERS, read_lines, too_long
-from jaxint4.data.rows import Columns, columns_of, plain, unknown_columns
 
 SEPARATORS = ",;\t|"
 MOST_COLUMNS = 16_384
 _LINES_SEARCHED, _ROWS_SEARCHED = 200, 20  # for the header
 
 
-def table_records(path: Path, chosen: Columns) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yields each row's cells by their column's name, with the line that it starts on."""
-    lines, top, size = read_lines(path), list[str](), 0
-    while size <= MOST_ROW_CHARACTERS and len(top) < _LINES_SEARCHED and (text := next(lines, "")):
-        top.append(text)
-        size += len(text)
-    separator, header_line, header = _find_header(path, top, chosen)
-    names = _names(f"{path}, line {header_line}", header)
-    for line, cells in _rows(path, itertools.chain(top, lines), separator):
-        if line <= header_line:
-            continue
-        cells = [cell.strip() for cell in cells]
-        if any(cells[len(names) :]):
+class Header(NamedTuple):
+    """A row near the top of a file, as one separator cuts it."""
+
+    separator: str
+    line: int
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each separator. If so, it does in the rows too."""
+        rest = list(filter(None, self.cells[1:]))
+        return bool(rest) and all(cell.startswith(" ") for cell in rest)
+
+    @property
+    def names(self) -> list[str]:
+        return [plain(cell.strip().strip('"')) for cell in self.cells]
+
+
+def csv_records(path: Path, chosen: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yields each row's cells, exactly as written, with the line that the row starts on."""
+    header = find_header(path, chosen)
+    names, first = _names(f"{path}, line {header.line}", header.names), list[str]()
+    # A title may hold any quotes, so it is not parsed.
+    lines = itertools.islice(read_lines(path), header.line - 1, None)
+    for line, cells in _rows(path, lines, header.separator, header.line, header.is_spaced):
+        place = f"{path}, line {line}"
+        if line == header.line:
+            first = cells
+        elif cells == first and header.width > 1:
+            message = f"{path} repeats its header, as joined files do. The repeats are skipped."
+            warnings.warn(message, stacklevel=2)
+        elif any(map(str.strip, cells[len(names) :])):
             raise ValueError(
-                f"{path}, line {line}: {len(cells)} cells under {len(names)} column names. "
-                f"Put quotes around text that holds {separator!r}."
+                f"{place}: {len(cells)} cells under {len(names)} column names. "
+                f"Put quotes around text that holds {header.separator!r}."
             )
-        padded = itertools.chain(cells, itertools.repeat(""))
-        row = dict(zip(names, padded, strict=False))
-        if any(plain(cell) != name for name, cell in row.items()):  # joined files repeat the header
-            yield line, row
+        elif header.separator == "\t" and _hides_rows(cells):
+            raise ValueError(
+                f"{place}: a cell opens with a quote, and runs on over what look like further "
+                "rows. Put the cell in quotes and double the quotes in it, or use JSON Lines."
+            )
+        else:
+            yield line, dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
 
 
-def _names(place: str, header: list[str]) -> list[str]:
-    names = list(map(plain, header))
+def find_header(path: Path, chosen: Columns) -> Header:
+    """Returns the first row that names the columns and has only titles above it."""
+    top, size = list[str](), 0
+    for text in itertools.islice(read_lines(path), _LINES_SEARCHED):
+        top.append(text)
+        if (size := size + len(text)) > MOST_ROW_CHARACTERS:
+            break
+    rows = [
+        Header(separator, *row)
+        for separator in sorted(
+            SEPARATORS, key=lambda s: (s, path.suffix.lower()) != ("\t", ".tsv")
+        )
+        for row in itertools.islice(_rows(path, top, separator, strict=False), _ROWS_SEARCHED)
+    ]
+    if not rows:
+        raise ValueError(f"{path} holds no examples.")
+    rows.sort(key=lambda row: (row.line, -len(row.cells)))
+    advice = ""
+    for row in rows:
+        if kind := columns_of(row.names, chosen):
+            if _follows_titles(row, len(kind), rows, top):
+                return row
+            advice = f" If line {row.line} is the header, remove the lines above it."
+            break
+    first = next((row for row in rows if row.width > 1), rows[0])
+    raise ValueError(f"{path}, line {first.line}: {unknown_columns(first.cells, chosen)}{advice}")
+
+
+def _follows_titles(row: Header, named: int, rows: list[Header], top: list[str]) -> bool:
+    """Titles are comments, or narrower than the table, or set off from it by an empty line.
+
+    Args:
+        named: How many of the row's cells are known names. One, such as "text", may well be data.
+    """
+    above = [x for x in rows if x.line < row.line and not top[x.line - 1].startswith("#")]
+    if named > 1:
+        above = [x for x in above if x.separator == row.separator]
+    is_set_off = row.line > 1 and not top[row.line - 2].strip(SEPARATORS + " \n")
+    is_clear = named > 1 or all(x.width == 1 for x in [*above, row])
+    return all(x.width < row.width for x in above) or (is_set_off and is_clear)
+
+
+def _names(place: str, names: list[str]) -> list[str]:
     names = names[: max(i for i, name in enumerate(names) if name) + 1]
     if len(names) > MOST_COLUMNS:
         raise ValueError(f"{place}: the header is past the limit of {MOST_COLUMNS:,} columns.")
     if twice := [name for name, count in collections.Counter(names).items() if name and count > 1]:
         raise ValueError(f"{place}: two columns are named {twice[0]!r}.")
-    return names
+    return [name or f"column {number}" for number, name in enumerate(names, 1)]
 
 
-def _find_header(path: Path, top: list[str], chosen: Columns) -> tuple[str, int, list[str]]:
-    """The header is the first row that names the columns, under whichever separator."""
-    found = []
-    for separator in sorted(SEPARATORS, key=lambda s: (s, path.suffix.lower()) != ("\t", ".tsv")):
-        rows = _rows(path, top, separator, strict=False)
-        found += [(separator, *row) for row in itertools.islice(rows, _ROWS_SEARCHED)]
-    if not found:
-        raise ValueError(f"{path} holds no examples.")
-    found.sort(key=lambda row: (row[1], -len(row[2])))
-    if header := next((row for row in found if columns_of(row[2], chosen)), None):
-        return header
-    _, line, cells = next((row for row in found if sum(map(bool, row[2])) > 1), found[0])
-    raise ValueError(f"{path}, line {line}: {unknown_columns(cells, chosen)}")
+def _hides_rows(cells: list[str]) -> bool:
+    """Many tab-separated files use no quoting, so one stray quote can swallow whole rows."""
+    lines = "\t".join(cells).split("\n")
+    tabs = len(cells) - 1
+    return len(lines) > 1 and tabs > 0 and all(line.count("\t") == tabs for line in lines)
 
 
 def _rows(
-    path: Path, lines: Iterable[str], separator: str, strict: bool = True
+    path: Path,
+    lines: Iterable[str],
+    separator: str,
+    start: int = 1,
+    is_spaced: bool = False,
+    strict: bool = True,
 ) -> Iterator[tuple[int, list[str]]]:
     """Yields the rows that are not empty, each with the line that it starts on."""
-    line, size = 1, 0
+    line, size = start, 0
 
     def counted(text: str) -> str:
         nonlocal size
@@ -75,7 +141,7 @@ def _rows(
         return text
 
     reader = csv.reader(
-        map(counted, lines), delimiter=separator, skipinitialspace=True, strict=strict
+        map(counted, lines), delimiter=separator, skipinitialspace=is_spaced, strict=strict
     )
     while True:
         limit = csv.field_size_limit(MOST_ROW_CHARACTERS)  # the process's own, so it is put back
@@ -89,4 +155,4 @@ def _rows(
             return
         if any(cell.strip() for cell in cells):
             yield line, cells
-        line, size = reader.line_num + 1, 0
+        line, size = start + reader.line_num, 0

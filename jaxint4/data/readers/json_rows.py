@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,13 @@ class _Written(float):
         return self._text
 
 
-_DECODER = json.JSONDecoder(parse_float=_Written)
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise KeyError(statistics.mode(key for key, _ in pairs))
+    return found
+
+
+_DECODER = json.JSONDecoder(parse_float=_Written, object_pairs_hook=_object)
 
 
 def json_records(path: Path) -> Iterator[tuple[int, Any]]:
@@ -69,6 +76,8 @@ class _Window:
             line = self.line + self._text.count("\n", self._at, error.pos)
             found = f"line {line}, before {self._text[error.pos : error.pos + 20]!r}"
             raise ValueError(f"{place}: bad JSON. {error.msg}: {found}.") from None
+        except KeyError as twice:
+            raise ValueError(f"{place}: two fields are named {twice}.") from None
         except RecursionError:
             raise ValueError(f"{place}: the row is nested more than {MOST_DEPTH} deep.") from None
         except ValueError:

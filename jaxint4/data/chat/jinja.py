@@ -18,8 +18,8 @@ MOST_CHARACTERS = 100_000_000
 _BUDGET = "_steps_left"
 
 
-def render(template: str, **variables: Any) -> str:
-    variables |= {"tools": None, "documents": None, _BUDGET: [MOST_STEPS]}
+def render(template: str, variables: dict[str, Any]) -> str:
+    variables = variables | {_BUDGET: [MOST_STEPS]}
     pieces, length = [], 0
     try:
         for piece in _compile(template).generate(variables):

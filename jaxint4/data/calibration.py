@@ -1,0 +1,34 @@
+"""The user's data as one sequence of tokens, to calibrate on."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from jaxint4.data.examples import encode_rows
+from jaxint4.data.rows import Row
+from jaxint4.data.tokenizer import Tokenizer
+
+_MOST_CHARACTERS = 4 << 20  # about a million tokens, which is more than any effort uses
+_PASSAGE = 1 << 16
+
+
+def sample_tokens(rows: Iterable[Row], tokenizer: Tokenizer) -> np.ndarray:
+    """Returns the rows' tokens, as training sees them. Of much data, passages from all over it."""
+    passages, chosen, size = list(_passages(rows, tokenizer)), [], 0
+    for index in np.random.default_rng(0).permutation(len(passages)):
+        chosen.append(index)
+        row = passages[index]
+        size += len(row.text) + sum(len(str(message)) for message in row.messages)
+        if size >= _MOST_CHARACTERS:
+            break
+    examples = encode_rows((passages[i] for i in sorted(chosen)), tokenizer, _MOST_CHARACTERS)
+    return np.concatenate([example.tokens for example in examples])
+
+
+def _passages(rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Row]:
+    for row in rows:
+        if len(row.text) > _PASSAGE:
+            starts = range(0, len(row.text), _PASSAGE)
+            yield from (Row(row.place, text=row.text[at : at + _PASSAGE]) for at in starts)
+        else:
+            yield row if tokenizer.chat_template else row.as_pair()

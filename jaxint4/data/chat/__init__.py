@@ -1,0 +1,1 @@
+"""Conversations: their messages, and how a chat template lays them out."""

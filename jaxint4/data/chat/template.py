@@ -1,0 +1,233 @@
+"""A chat template whose output is checked: prompts show all they were given, and answers too."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from jaxint4.data.chat import repairs
+from jaxint4.data.chat.messages import REASONING, Conversation, Message, split_reasoning
+from jaxint4.data.chat.repairs import Repair
+
+STAND_IN: Message = {"role": "user", "content": repairs.mark("question")}
+_MOST_OUTLINES = 4096
+# How a prompt may end, or an answer begin: with a reasoning block that is open, or empty.
+_THINKING = r"\s*(<think>\s*)?(</think>\s*)?"
+_ADVICE = "Use a model whose template does, or put another chat_template.jinja in its folder."
+
+
+class Rendered(NamedTuple):
+    """Text in which the special tokens that messages spell out are quoted; see `Codec.quote`.
+
+    Attributes:
+        notes: What a user should be told about how it was made.
+    """
+
+    text: str
+    notes: tuple[str, ...] = ()
+    repairs: tuple[Repair, ...] = ()
+
+
+class ChatTemplate:
+    """One Jinja template.
+
+    Args:
+        special_tokens: The variables that every template is given, such as `bos_token`.
+        quote: Keeps the special tokens in a string from being read as tokens.
+    """
+
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], quote: Callable[[str], str]
+    ) -> None:
+        self._source, self._special_tokens, self._quote = source, special_tokens, quote
+        self._fitting: dict[str, tuple[Repair, ...]] = {}
+
+    def render(self, conversation: Conversation, is_prompt: bool) -> str:
+        """Runs the template as transformers does, with no checks."""
+        from jaxint4.data.chat import jinja  # which is slow to import
+
+        variables = {"documents": None, **self._special_tokens, **conversation.variables}
+        variables |= {
+            "documents": self._quoted(variables["documents"]),
+            "tools": self._quoted(conversation.tools) or None,
+            "messages": list(map(self._message, conversation.messages)),
+            "add_generation_prompt": is_prompt,
+        }
+        return jinja.render(self._source, variables)
+
+    def prompt(self, conversation: Conversation, is_prompt: bool = True) -> Rendered:
+        """Returns what the model reads, in training and in generation alike."""
+        conversation = self._in_its_terms(conversation)
+        needed = self._fit(conversation, is_prompt)
+        notes = [note for repair in needed if (note := repairs.REPAIRS[repair])]
+        notes += [
+            f"The chat template never reads {name!r} from chat_template_kwargs"
+            for name in conversation.variables
+            if name not in self._words
+        ]
+        text = self.render(repairs.repaired(conversation, needed), is_prompt)
+        return Rendered(text, tuple(notes), needed)
+
+    def answer(self, conversation: Conversation, prompt: Rendered) -> Rendered:
+        """Returns what the model should write after the prompt: the conversation's last message."""
+        conversation = self._in_its_terms(conversation)
+        message = conversation.messages[-1]
+        text, (reasoning, _) = self._written(conversation, prompt), split_reasoning(message)
+        _, ending = split_ending(prompt.text)
+        is_closed = "</think>" in ending
+        is_open = "<think>" in ending and not is_closed
+        if is_closed and reasoning.strip():
+            raise ValueError(
+                "the answer has reasoning, but the prompt turns thinking off. Give the row "
+                'chat_template_kwargs that turn it on, such as {"enable_thinking": true}.'
+            )
+        # What the prompt has written already, the answer does not repeat.
+        repeated = _THINKING if is_closed else r"\s*(<think>\s*)?" if is_open else r"\s*"
+        text = re.sub(f"^({re.escape(ending)}|{repeated})", "", text, count=1)
+
+        if reasoning.strip() and not self.shows(text, message):
+            note = "The chat template leaves reasoning out, so it is put in <think> tags"
+        elif is_open and "</think>" not in text:
+            note = "The prompt opens <think> and the answer has no reasoning, so it is closed empty"
+        else:
+            return Rendered(text)
+        block = (
+            f"{'' if is_open else '<think>\n'}{self._quote(reasoning).strip('\n')}\n</think>\n\n"
+        )
+        return Rendered(block + re.sub(f"^{_THINKING}", "", text), (note,))
+
+    def shows(self, text: str, message: Message, with_reasoning: bool = True) -> bool:
+        """Whether the text holds all of an answer, apart from spacing and JSON's escapes."""
+        reasoning, content = split_reasoning(self._message(message))
+        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        rest = _squeezed(text)
+        for piece in [*names, content, reasoning if with_reasoning else ""]:
+            if (found := _squeezed(piece)) not in rest:
+                found = _squeezed(json.dumps(piece.strip(), ensure_ascii=False)[1:-1])
+                if found not in rest:
+                    return False
+            before, _, after = rest.rpartition(found) if found else (rest, "", "")
+            rest = before + after
+        return True
+
+    def _written(self, conversation: Conversation, prompt: Rendered) -> str:
+        """The last message as the template writes it, from the prompt's `split_ending` on.
+
+        Some templates change earlier messages once an answer follows them, as Mistral's drops the
+        system message. The answer is then taken from a conversation of one question.
+        """
+        message = conversation.messages[-1]
+        alone = conversation.with_messages([STAND_IN, message])
+        needed = self._fit(alone, False, first=len(conversation.messages) - 1)
+        whole = repairs.repaired(conversation, prompt.repairs + needed)
+        for given in (whole, repairs.repaired(alone, needed)):
+            asked = prompt.text
+            if given is not whole:
+                asked = self.render(given.with_messages([STAND_IN]), True)
+            stem, text = split_ending(asked)[0], self.render(given, False)
+            if text.startswith(stem) and self.shows(text[len(stem) :], message, False):
+                return text[len(stem) :]
+        if text.startswith(stem):
+            raise ValueError("the chat template leaves out a part of the answer's text.")
+        raise ValueError(
+            "the chat template does not write an answer after its own generation prompt, so "
+            "training would not match generation."
+        )
+
+    def _fit(
+        self, conversation: Conversation, is_prompt: bool, first: int = 1
+    ) -> tuple[Repair, ...]:
+        """Returns the fewest repairs with which the template shows everything, or raises.
+
+        Args:
+            first: The number of the first message, for the error.
+        """
+        outlined = repairs.outline(conversation)
+        if (key := repr((outlined, is_prompt))) not in self._fitting:
+            if len(self._fitting) >= _MOST_OUTLINES:
+                self._fitting.clear()
+            errors = []
+            for tried in repairs.candidates(outlined):
+                try:
+                    self._check(outlined, tried, is_prompt, first)
+                except ValueError as error:
+                    errors.append(error)
+                else:
+                    self._fitting[key] = tried
+                    return tried
+            raise errors[-1]  # what no repair mends
+        return self._fitting.get(key) or ()
+
+    def _check(
+        self, outlined: Conversation, tried: tuple[Repair, ...], is_prompt: bool, first: int
+    ) -> None:
+        text = self.render(repairs.repaired(outlined, tried), is_prompt)
+        for index, what in repairs.missing(outlined, text):
+            if index is None:
+                raise ValueError(f"the chat template does not show {what}. {_ADVICE}")
+            # gpt-oss takes the text beside a call as reasoning, which later turns do not see.
+            if what == "the text" and index + 1 < len(outlined.messages):
+                then = repairs.repaired(
+                    outlined.with_messages(outlined.messages[: index + 1]), tried
+                )
+                if repairs.mark(index) in self.render(then, False):
+                    continue
+            raise ValueError(
+                f"the chat template does not show {what} in message {first + index}. {_ADVICE}"
+            )
+
+    @functools.cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", self._source))
+
+    def _in_its_terms(self, conversation: Conversation) -> Conversation:
+        """Translates a role, and think tags, that the template does not know."""
+        has_field = "</think>" not in self._source and not self._words.isdisjoint(REASONING[:2])
+
+        def translated(message: Message) -> Message:
+            if message["role"] == "developer" and "developer" not in self._words:
+                return message | {"role": "system"}
+            if has_field and message["role"] == "assistant" and "</think>" in message["content"]:
+                reasoning, content = split_reasoning(message)
+                return message | {
+                    "reasoning_content": reasoning.strip(),
+                    "content": content.lstrip(),
+                }
+            return message
+
+        return conversation.with_messages(list(map(translated, conversation.messages)))
+
+    def _message(self, message: Message) -> Message:
+        quoted = self._quoted(message)
+        if message["role"] == "assistant" and "</think>" in message["content"]:
+            # These tags may be special tokens, but in an answer the template has to read them.
+            parts = re.split("(</?think>)", message["content"])
+            quoted["content"] = "".join(x if i % 2 else self._quote(x) for i, x in enumerate(parts))
+        if "reasoning_content" in quoted:
+            quoted["thinking"] = quoted["reasoning_content"]  # gpt-oss's name for it
+        return quoted
+
+    def _quoted(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._quote(value)
+        if isinstance(value, list | tuple):
+            return list(map(self._quoted, value))
+        if isinstance(value, Mapping):
+            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
+        return value
+
+
+def split_ending(prompt: str) -> tuple[str, str]:
+    """Splits off the spaces and think tags that end a prompt, which an answer may write otherwise.
+
+    Example:
+        >>> split_ending("assistant\\n<think>\\n")
+        ('assistant', '\\n<think>\\n')
+    """
+    stem = prompt.rstrip().removesuffix("</think>").rstrip().removesuffix("<think>").rstrip()
+    return stem, prompt[len(stem) :]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

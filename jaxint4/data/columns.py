@@ -1,0 +1,76 @@
+"""What the names of columns mean."""
+
+import re
+from collections.abc import Iterable
+
+from jaxint4.core.paths import list_names
+
+Columns = tuple[str, ...]
+
+CONVERSATIONS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", "question", "input")
+ANSWERS = ("completion", "output", "response", "answer")
+# The first of these that a row has says what it is.
+KINDS: tuple[Columns, ...] = (
+    *((name,) for name in CONVERSATIONS),
+    *((prompt, answer) for prompt in PROMPTS for answer in ANSWERS),
+    ("text",),
+)
+SYSTEM = ("system", "system_prompt", "system_message")
+TOOLS = ("tools", "functions")
+ADDED_TO_PROMPT = ("input", "context", "passage")
+LABELS = ("label", "kto_tag")
+
+# A row means something else without these, and nothing here can use them.
+_MEDIA = "only text is supported"
+_PAIRS = "this is preference data, and only one answer can be learned"
+_CHOICES = "they must be written into the prompt"
+_MASKS = 'to leave an answer unlearned, give its message "weight": 0'
+UNUSABLE = {
+    **dict.fromkeys(("image", "images", "audio", "audios", "video", "videos"), _MEDIA),
+    **dict.fromkeys(("chosen", "rejected", "rejected_response"), _PAIRS),
+    **dict.fromkeys(("choices", "options"), _CHOICES),
+    **dict.fromkeys(("weight", "loss_mask", "completion_mask", "assistant_masks"), _MASKS),
+}
+_BOOKKEEPING = re.compile(
+    r"(.*[_ ])?(id|idx|uuid|index|index_level_\d__|source|category|split|dataset|licen[cs]e|url"
+    r"|meta|metadata|tags|date|timestamp|created_at|parallel_tool_calls)"
+)
+
+
+def plain(name: object) -> str:
+    """A column's name, whatever its case and the spaces around it."""
+    return str(name).strip().casefold()
+
+
+def chosen_columns(prompt: str | None, completion: str | None) -> Columns:
+    if (prompt is None) != (completion is None):
+        raise ValueError("Name both the prompt column and the completion column, or neither.")
+    if prompt is not None and plain(prompt) == plain(completion):
+        raise ValueError("The prompt column and the completion column must differ.")
+    return () if prompt is None else (plain(prompt), plain(completion))
+
+
+def columns_of(names: Iterable[str], chosen: Columns) -> Columns | None:
+    """Returns the columns to read, if the plain names hold the chosen ones or a known kind."""
+    present = set(names)
+    return next(
+        (kind for kind in ([chosen] if chosen else KINDS) if present.issuperset(kind)), None
+    )
+
+
+def is_bookkeeping(name: str, value: object) -> bool:
+    """Whether a field only numbers, rates or files its row, and so is not worth a warning."""
+    is_number = re.fullmatch(r"\s*[-+]?[\d.]+\s*", str(value)[:40]) is not None
+    return is_number or _BOOKKEEPING.fullmatch(name) is not None
+
+
+def unknown_columns(names: Iterable[object], chosen: Columns) -> str:
+    found = list_names(repr(str(name)[:40]) for name in names)
+    if chosen:
+        return f"the columns {' and '.join(map(repr, chosen))} are wanted, but there are: {found}."
+    return (
+        f"the columns are {found}. Name the two to use with --prompt-column and "
+        "--completion-column, or call them messages, prompt and completion, instruction and "
+        "output, or text."
+    )
