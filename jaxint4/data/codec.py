@@ -35,11 +35,15 @@ class Codec:
         self._special = {token.content: at for at, token in self.added.items() if token.special}
         longest_first = sorted(self._special, key=len, reverse=True)
         self._spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._last_head: tuple[str, list[int]] = "", []
         marked, bare = self._main.encode("a", True), self._main.encode("a", False)
         self.start = marked[: marked.index(bare[0])] if bare else marked[:1]
 
     def token_id(self, token: str) -> int | None:
         return self._main.tokenizer.token_to_id(token)
+
+    def with_start(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self.start)] == self.start else self.start + ids
 
     def quote(self, text: str) -> str:
         """Hides the special tokens that a text spells out, so that `encode` leaves them text."""
@@ -65,18 +69,39 @@ class Codec:
         text = _QUOTED.sub(lambda x: self.added[int(x[1])].content, text)
         return [real_ids.get(token, token) for token in backend.encode(text, add_special_tokens)]
 
-    def encode_after(self, before: str, before_ids: list[int], text: str) -> list[int]:
-        """Returns the ids of `text` when it follows `before`, whose own ids stay as they are."""
-        whole = self.encode(before + text)
-        if whole[: len(before_ids)] == before_ids:
-            return whole[len(before_ids) :]
-        # One token spans the border. Alone, the text may gain a space, so a stand-in precedes it.
+    def encode_turn(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+        """Returns the ids that a prompt has alone, and the ids with which the answer follows."""
+        # Text is encoded apart on each side of a special token, so earlier turns are reused.
+        known, ids = self._last_head
+        if (
+            not prompt.startswith(known)
+            or self._last_border(prompt, len(known), len(known) + 1) is None
+        ):
+            known, ids = "", []
+        cut = self._last_border(prompt, len(known), len(prompt)) or 0
+        self._last_head = _, head = prompt[:cut], ids + self.encode(prompt[len(known) : cut])
+        tail = self.encode(prompt[cut:])
+        whole = self.encode(prompt[cut:] + answer)
+        if whole[: len(tail)] == tail:
+            return head + tail, whole[len(tail) :]
+        # One token spans the border. Alone, the answer may gain a space, so a stand-in precedes it.
         wanted = self.decode(whole, False)
         for stand_in in ("", "\n", "\x01", "0"):
-            first, both = self.encode(stand_in), self.encode(stand_in + text)
-            if self.decode(before_ids + both[len(first) :], False) == wanted:
-                return both[len(first) :]
+            rest = self.encode(stand_in + answer)[len(self.encode(stand_in)) :]
+            if self.decode(tail + rest, False) == wanted:
+                return head + tail, rest
         raise ValueError("the tokenizer cannot split the answer from its prompt.")
+
+    def _last_border(self, text: str, start: int, end: int) -> int | None:
+        """Where the last special token starts, of those in this range that ignore what precedes."""
+        border = None
+        for found in self._spelling.finditer(text, start):
+            if found.start() >= end:
+                break
+            token = self.added[self._special[found[0]]]
+            if not (token.lstrip or token.normalized or token.single_word):
+                border = found.start()
+        return border
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self._main.tokenizer.decode(ids, skip_special_tokens)

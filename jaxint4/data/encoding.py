@@ -81,10 +81,9 @@ class Encoder:
 
     def _add(self, turn: Turn, found: list[Example]) -> int:
         """Extends the last example if the turn continues it. Returns the prompt's length."""
-        prompt = self._codec.encode(turn.prompt)
-        answer = self._codec.encode_after(turn.prompt, prompt, turn.answer)
+        prompt, answer = self._codec.encode_turn(turn.prompt, turn.answer)
         if not self._has_template:  # a template writes the start token itself
-            prompt = self._tokenizer.encode_start(turn.prompt)
+            prompt = self._codec.with_start(prompt)
         if not prompt:
             raise ValueError("the prompt has no tokens.")
         if not (answer and answer[-1] in self._stops):

@@ -50,8 +50,7 @@ class Tokenizer:
 
     def encode_start(self, text: str) -> list[int]:
         """Returns the ids of a text that will be continued: one start token, and no end token."""
-        ids, start = self.codec.encode(text), self.codec.start
-        return ids if ids[: len(start)] == start else start + ids
+        return self.codec.with_start(self.codec.encode(text))
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         return self.codec.decode([int(token) for token in ids], skip_special_tokens)

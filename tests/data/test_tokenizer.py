@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 
 import jaxint4 as j4
@@ -206,3 +207,18 @@ def test_a_conversation_with_tools_takes_the_template_for_tools(float_model):
     tokenizer, asked = Tokenizer(Files(tuple(files.items()))), [{"role": "user", "content": "hi"}]
     assert tokenizer.encode_chat(asked) == of_bytes("plain hi")
     assert tokenizer.encode_chat(asked, tools=[{"name": "f"}]) == of_bytes("f hi")
+
+
+@pytest.mark.parametrize("flags", [{}, {"lstrip": True}, {"rstrip": True}, {"normalized": True}])
+@pytest.mark.parametrize("legacy", [False, True])
+def test_reusing_earlier_turns_changes_no_id(float_model, flags, legacy):
+    table = {"2": added("</s>", **flags)}
+    codec = Tokenizer(
+        sentencepiece(float_model.files, legacy=legacy, added_tokens_decoder=table)
+    ).codec
+    rng, prompt = np.random.default_rng(0), ""
+    for _ in range(200):
+        words = rng.choice(["a", " ", "\n", "<s>", "</s>", "<"], rng.integers(1, 4))
+        prompt = prompt[: rng.integers(len(prompt) // 2, 2 * len(prompt) + 1)] + "".join(words)
+        ids, answer = codec.encode_turn(prompt, "x")
+        assert (ids, ids + answer) == (codec.encode(prompt), codec.encode(prompt + "x"))

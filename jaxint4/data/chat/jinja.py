@@ -38,6 +38,9 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "+"})
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+" and type(left) is str is type(right):  # nearly all, so it is kept quick
+            _check_length(len(left) + len(right))
+            return left + right
         sizes = [len(a) if isinstance(a, Sized) else a for a in (left, right)]
         if isinstance(left, Sized) or isinstance(right, Sized):
             if all(isinstance(size, int) for size in sizes):
@@ -111,4 +114,6 @@ def _compile(template: str) -> jinja2.Template:
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     environment.filters.update(_counted=_counted, _measured=_measured)
-    return environment.from_string(_Meter().visit(environment.parse(template)))
+    compiled = environment.from_string(_Meter().visit(environment.parse(template)))
+    compiled.globals = dict(compiled.globals)  # each run copies them, slowly from a ChainMap
+    return compiled
