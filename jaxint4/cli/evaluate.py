@@ -16,7 +16,7 @@ from jaxint4.cli.console import progress_bar, show, show_json
 from jaxint4.cli.devices import MeshSizes, open_mesh
 from jaxint4.core.checks import local_path
 from jaxint4.data.columns import chosen_columns
-from jaxint4.data.examples import MAX_LENGTH, Examples, encode_rows
+from jaxint4.data.examples import Examples, encode_rows
 from jaxint4.data.readers import ROW_SUFFIXES, holds_rows, iter_rows
 from jaxint4.data.rows import Row
 from jaxint4.data.tokenizer import Tokenizer
@@ -24,8 +24,8 @@ from jaxint4.data.windows import Text, check_same_tokens, open_text
 from jaxint4.reports import evaluation
 from jaxint4.reports.answers import exact_match
 from jaxint4.reports.evaluation_text import as_text
-from jaxint4.reports.questions import Question, check_prompts, questions_in
-from jaxint4.reports.scored import sample_of, scored_rows
+from jaxint4.reports.questions import Question, answerable, questions_in
+from jaxint4.reports.scored import row_limit, sample_of, scored_rows
 
 
 def evaluate(
@@ -69,7 +69,7 @@ def evaluate(
     def read(path: Path) -> tuple[Text | Examples, list[Question]]:
         if path not in tables:
             return open_text(path), []
-        limit = min(window or MAX_LENGTH, options.context_of(own))
+        limit = row_limit(window, options.context_of(own))
         try:
             questions = questions_in(rows(path), tokenizer)
             return encode_rows(rows(path), tokenizer, limit, max_tokens), questions
@@ -84,8 +84,8 @@ def evaluate(
     devices = open_mesh(mesh)
     model = options.load_model(source, dtype, adapter=adapter, mesh=devices)
     original = None if reference is None else options.load_model(reference, dtype, mesh=devices)
-    for _, questions in files.values():
-        check_prompts(questions, evaluation.check_models(model, original), tokenizer)
+    models = evaluation.check_models(model, original)
+    files = {path: (x, answerable(asked, models, tokenizer)) for path, (x, asked) in files.items()}
 
     results = {}
     sizes: dict[str, Any] = {"window": window, "max_tokens": max_tokens, "passages": passages}

@@ -1,5 +1,6 @@
 """The user's data as one sequence of tokens, to calibrate on."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -31,4 +32,6 @@ def _passages(rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Row]:
             starts = range(0, len(row.text), _PASSAGE)
             yield from (Row(row.place, text=row.text[at : at + _PASSAGE]) for at in starts)
         else:
-            yield row if tokenizer.chat_template else row.as_pair()
+            # The last answer's prompt holds the earlier answers.
+            last = dataclasses.replace(row, answers=row.answers[-1:])
+            yield last.for_model(tokenizer.chat_template is not None)

@@ -52,9 +52,6 @@ class Codec:
     def opens_with_special(self, text: str) -> bool:
         return self._spelling.match(text) is not None
 
-    def has_special(self, text: str) -> bool:
-        return self._spelling.search(text) is not None
-
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if not isinstance(text, str):
             raise TypeError(f"The tokenizer takes one string, not a {type(text).__name__}.")

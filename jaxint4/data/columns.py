@@ -10,24 +10,30 @@ Columns = tuple[str, ...]
 CONVERSATIONS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question", "input")
 ANSWERS = ("completion", "output", "response", "answer")
+_USUAL_PAIRS = [
+    *(("prompt", answer) for answer in ("completion", "response")),
+    *(("instruction", answer) for answer in ("output", "response")),
+    ("question", "answer"),
+    ("input", "output"),
+]
 # The first of these that a row has says what it is.
 KINDS: tuple[Columns, ...] = (
     *((name,) for name in CONVERSATIONS),
-    *((prompt, answer) for prompt in PROMPTS for answer in ANSWERS),
+    *dict.fromkeys(_USUAL_PAIRS + [(prompt, answer) for prompt in PROMPTS for answer in ANSWERS]),
     ("text",),
 )
 SYSTEM = ("system", "system_prompt", "system_message")
 TOOLS = ("tools", "functions")
 ADDED_TO_PROMPT = ("input", "context", "passage")
 LABELS = ("label", "kto_tag")
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 # A row means something else without these, and nothing here can use them.
-_MEDIA = "only text is supported"
 _PAIRS = "this is preference data, and only one answer can be learned"
 _CHOICES = "they must be written into the prompt"
 _MASKS = 'to leave an answer unlearned, give its message "weight": 0'
 UNUSABLE = {
-    **dict.fromkeys(("image", "images", "audio", "audios", "video", "videos"), _MEDIA),
+    **dict.fromkeys(MEDIA, "only text is supported"),
     **dict.fromkeys(("chosen", "rejected", "rejected_response"), _PAIRS),
     **dict.fromkeys(("choices", "options"), _CHOICES),
     **dict.fromkeys(("weight", "loss_mask", "completion_mask", "assistant_masks"), _MASKS),
@@ -61,6 +67,8 @@ def columns_of(names: Iterable[str], chosen: Columns) -> Columns | None:
 
 def is_bookkeeping(name: str, value: object) -> bool:
     """Whether a field only numbers, rates or files its row, and so is not worth a warning."""
+    if name in ANSWERS or (name == "source" and len(str(value).split(maxsplit=2)) > 2):
+        return False  # a `source` may also be the text to translate
     is_number = re.fullmatch(r"\s*[-+]?[\d.]+\s*", str(value)[:40]) is not None
     return is_number or _BOOKKEEPING.fullmatch(name) is not None
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxint4.data.chat import turns
 from jaxint4.data.chat.messages import Conversation, Message
-from jaxint4.data.chat.template import split_ending
-from jaxint4.data.rows import Row
+from jaxint4.data.rows import Row, at_place
 from jaxint4.data.tokenizer import Tokenizer
 
 _NEED_A_TEMPLATE = {"tool_calls", "reasoning_content"}
@@ -48,15 +47,16 @@ class Encoder:
         self._stop = re.compile("|".join(spellings) or "(?!)")
         self._eos = self._stops[0] if self._stops else None
         self._has_template = tokenizer.chat_template is not None
-        self._start = self._opening = self._header = ""
-        if self._has_template:
-            self._opening, self._header = turns.edges(tokenizer.template())
-            bos = tokenizer.special_tokens.get("bos_token", "")
-            self._start = bos if self._opening.startswith(bos) else ""
+        markers = turns.markers(tokenizer.template()) if self._has_template else turns.Markers()
+        bos, self._header = tokenizer.special_tokens.get("bos_token", ""), markers.header
+        self._start = bos if any(x.startswith(bos) for x in markers.openings) else ""
+        self._openings = tuple(filter(None, map(self._bare, markers.openings)))
+        words = map(re.escape, markers.next_question.split())
+        self._next_question = re.compile(r"\s*".join(words) or "(?!)")
 
     def examples(self, row: Row, limit: int) -> tuple[list[Example], tuple[str, ...]]:
         """Returns a row's examples, of which the last may run past the limit, and its notes."""
-        try:
+        with at_place(row.place):
             if row.text and not self._is_templated(row.text):
                 return list(self._windows(row.text, limit)), row.notes
             found, notes = list[Example](), dict.fromkeys(row.notes)
@@ -65,16 +65,25 @@ class Encoder:
                 if self._add(turn, found) >= limit:
                     break
             return found, tuple(notes)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{row.place}: {error}") from error
 
     def verbatim_prompt(self, row: Row) -> str | None:
         """Returns a pair's prompt if it goes to the model as it is, and not through a template."""
         if [message["role"] for message in row.messages] != ["user", "assistant"]:
             return None
-        prompt = row.messages[0]["content"]
-        is_ready = self._is_templated(prompt) and split_ending(prompt)[0].endswith(self._header)
-        return prompt if (row.is_pair and is_ready) or not self._has_template else None
+        prompt, completion = (message["content"] for message in row.messages)
+        if not self._has_template:
+            return prompt
+        if not (row.is_pair and self._opens_as_chat(prompt)):
+            return None
+        _, header, begun = prompt.rpartition(self._header)
+        if header and not self._stop.search(begun):
+            return prompt
+        if self._stop.search(prompt) or self._header in completion:
+            raise ValueError(
+                "the prompt is in the model's chat format, but no answer is open at its end. End "
+                f"it with {self._header!r}, or give the plain question."
+            )
+        return None
 
     def without_stops(self, text: str) -> str:
         return self._stop.sub("", text)
@@ -135,9 +144,19 @@ class Encoder:
         return Turn(self._started(prompt), text, self._end(message))
 
     def _templated_turns(self, text: str) -> Iterator[Turn]:
+        end = 0
         for header in re.finditer(rf"{re.escape(self._header)}\n*", text):
-            if answer := self._until_stop(text[header.end() :]).partition(self._header)[0]:
+            if header.start() < end:  # gpt-oss repeats the header between reasoning and answer
+                continue
+            answer = self._until_stop(text[header.end() :])
+            # gpt-oss ends an earlier answer with a token that does not stop generation.
+            if question := self._next_question.search(answer):
+                answer = answer[: question.start()]
+            if self.without_stops(answer).strip():
+                end = header.end() + len(answer)
                 yield Turn(text[: header.end()], answer, self._end({}), (_TEMPLATED,))
+        if not end:
+            raise ValueError("the text is in the model's chat format, but holds no answer.")
 
     def _windows(self, text: str, limit: int) -> Iterator[Example]:
         ids = self._tokenizer.encode_start(text)
@@ -148,14 +167,18 @@ class Encoder:
             yield Example(window, np.arange(len(window)) > 0, zlib.crc32(window))
 
     def _is_templated(self, text: str) -> bool:
-        """Whether a text opens as the model's conversations do, and has an answer's header."""
-        if not (self._header and self._header in text and self._codec.has_special(text)):
-            return False
-        opening, rest = (x.removeprefix(self._start).strip() for x in (self._opening, text))
-        has_marker = self._codec.opens_with_special(text) and not self._stop.match(rest)
-        return has_marker or bool(opening and rest.startswith(opening))
+        return self._header in text and self._opens_as_chat(text)
+
+    def _opens_as_chat(self, text: str) -> bool:
+        rest = self._bare(text)
+        has_marker = self._codec.opens_with_special(text.lstrip()) and not self._stop.match(rest)
+        return bool(self._header) and (has_marker or rest.startswith(self._openings))
+
+    def _bare(self, text: str) -> str:
+        return text.lstrip().removeprefix(self._start).strip()
 
     def _started(self, text: str) -> str:
+        text = text.lstrip("\n") if self._has_template else text
         return text if text.startswith(self._start) else self._start + text
 
     def _until_stop(self, text: str) -> str:

@@ -1,16 +1,19 @@
 """From the named fields of one row to a conversation or a text. No field is dropped unsaid."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxint4.data import columns
 from jaxint4.data.chat import messages as chats
 from jaxint4.data.chat.messages import Conversation, Message, from_json, is_given
 from jaxint4.data.columns import Columns, plain
-from jaxint4.models.files import MOST_DEPTH
+from jaxint4.models.files import MOST_DEPTH, is_deeper
 
 Fields = dict[str, Any]
+_LEFT_OUT = ("Left out, since the answer is labelled false",)
+_SWITCH_POSITIONS = ("on", "off", "true", "false", "none", "low", "medium", "high")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +38,9 @@ class Row:
     def messages(self) -> tuple[Message, ...]:
         return self.conversation.messages
 
-    def as_pair(self) -> "Row":
-        """The last answer, with all before it as one prompt: for a model with no chat template."""
-        if not self.answers:
+    def for_model(self, has_template: bool) -> "Row":
+        """With no chat template, all that precedes the last answer becomes one prompt."""
+        if has_template or not self.answers:
             return self
         *asked, answer = self.messages[: self.answers[-1] + 1]
         prompt = {"role": "user", "content": "\n".join(str(m["content"]) for m in asked)}
@@ -46,18 +49,26 @@ class Row:
         )
 
 
-def parse_row(record: Any, chosen: Columns, place: str) -> Row:
+@contextlib.contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Puts a row's file and line before the errors raised about it."""
     try:
-        return _parse({"text": record} if isinstance(record, str) else record, chosen, place)
+        yield
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{place}: {error}") from None
+        raise ValueError(f"{place}: {error}") from error
+
+
+def parse_row(record: Any, chosen: Columns, place: str) -> Row:
+    with at_place(place):
+        return _parse({"text": record} if isinstance(record, str) else record, chosen, place)
 
 
 def _parse(record: Any, chosen: Columns, place: str) -> Row:
     """Each step takes the fields that it uses out of `fields`, so that the rest can be named."""
     if not isinstance(record, Mapping):
         raise ValueError(f"a row must be an object with named fields, not {type(record).__name__}.")
-    _check_depth(record)
+    if is_deeper(dict(record), MOST_DEPTH):
+        raise ValueError(f"the row is nested more than {MOST_DEPTH} deep.")
     named = chats.by_plain_name(record)
     fields = {name: value for name, value in named.items() if is_given(value)}
     if (kind := _kind(named, fields, chosen)) is None:
@@ -66,6 +77,8 @@ def _parse(record: Any, chosen: Columns, place: str) -> Row:
         _refuse_unusable(fields, kind)
     if kind == ("text",):
         text = chats.as_text(fields.pop("text", None), "text")
+        if any(plain(fields.get(name)) == "false" for name in columns.LABELS):
+            return Row(place, notes=_LEFT_OUT)
         return Row(place, text=text, notes=_unused(fields))
 
     asked, answered = _listed(fields, kind[0]) if len(kind) == 1 else _paired(fields, *kind)
@@ -73,14 +86,15 @@ def _parse(record: Any, chosen: Columns, place: str) -> Row:
     messages = [*asked, *answered]
     # A conversation's first message has no prompt, and a pair learns only its completion.
     answers = _answers(messages, 1 if len(kind) == 1 else len(asked))
-    if reasoning := _one_of(fields, chats.REASONING):
+    thoughts = tuple(x for x in chats.REASONING if plain(fields.get(x)) not in _SWITCH_POSITIONS)
+    if reasoning := _one_of(fields, thoughts):
         messages[answers[-1]] = chats.with_reasoning(messages[answers[-1]], reasoning)
     variables = from_json(fields.pop("chat_template_kwargs", {}), "chat_template_kwargs")
     if documents := fields.pop("documents", None):
         variables = {**variables, "documents": from_json(documents, "documents")}
     conversation = chats.conversation(messages, _one_of(fields, columns.TOOLS), variables)
     if _is_rejected(fields):
-        return Row(place, notes=("Left out, since the answer is labelled false",))
+        return Row(place, notes=_LEFT_OUT)
     notes = _unused(fields)
     if any(message["role"] != "assistant" for message in messages[answers[-1] + 1 :]):
         notes += ("The messages after the last answer are left out, since nothing follows them",)
@@ -99,6 +113,14 @@ def _refuse_unusable(fields: Fields, kind: Columns) -> None:
     if kind == ("text",):
         parts = columns.ANSWERS + columns.SYSTEM + columns.TOOLS
         reasons = reasons | dict.fromkeys(parts, "'text' is learned alone, and is no prompt")
+    elif len(kind) == 2:
+        # A second prompt column is harmless only if one of the two holds the other.
+        used = str(fields.get(kind[0], ""))
+        reasons = reasons | {
+            name: f"{kind[0]!r} is the prompt, and says something else"
+            for name in {*columns.PROMPTS} - {*columns.ADDED_TO_PROMPT}
+            if (other := str(fields.get(name, ""))) not in used and used not in other
+        }
     if str(fields.get("weight")) in ("1", "1.0"):
         del fields["weight"]
     if odd := [name for name in fields if name in reasons]:
@@ -194,15 +216,6 @@ def _turns(value: Any, role: str, name: str) -> list[Message]:
     if isinstance(value, list | tuple):
         return chats.parse_messages(value, name)
     return [{"role": role, "content": chats.as_text(value, name)}]
-
-
-def _check_depth(record: Mapping[Any, Any]) -> None:
-    level: list[Any] = [record]
-    for _ in range(MOST_DEPTH):
-        children = (part.values() if isinstance(part, Mapping) else part for part in level)
-        if not (level := [x for some in children for x in some if isinstance(x, dict | list)]):
-            return
-    raise ValueError(f"the row is nested more than {MOST_DEPTH} deep.")
 
 
 def _is_pair(value: Any) -> bool:

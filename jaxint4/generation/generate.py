@@ -113,6 +113,19 @@ def encode_prompt(
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """Returns the ids that the model reads, having checked that it can answer them."""
+    ids = prompt_ids(tokenizer, prompt, chat, tools, chat_template_kwargs)
+    model.check_length(len(ids), "The prompt")
+    model.check_tokens([ids])
+    return ids
+
+
+def prompt_ids(
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    chat: bool | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> list[int]:
     if chat is None:
         chat = tokenizer.chat_template is not None and not isinstance(prompt, Verbatim)
     if isinstance(prompt, str) and chat:
@@ -132,8 +145,6 @@ def encode_prompt(
         )
     if not ids:
         raise ValueError("The prompt is empty, so there is nothing to continue.")
-    model.check_length(len(ids), "The prompt")
-    model.check_tokens([ids])
     return ids
 
 

@@ -107,10 +107,16 @@ def parse_json(data: bytes, name: object, depth: int = MOST_DEPTH) -> dict[str, 
         raise too_deep from None
     if not isinstance(value, dict):
         raise ValueError(f"{name} must hold a JSON object, not a {type(value).__name__}.")
+    if is_deeper(value, depth):
+        raise too_deep
+    return value
+
+
+def is_deeper(value: dict[Any, Any], depth: int) -> bool:
+    """Whether lists and objects are nested more than `depth` deep."""
     level: list[Any] = [value]
     for _ in range(depth):
         children = (part.values() if isinstance(part, dict) else part for part in level)
-        level = [child for some in children for child in some if isinstance(child, dict | list)]
-    if level:
-        raise too_deep
-    return value
+        if not (level := [x for some in children for x in some if isinstance(x, dict | list)]):
+            return False
+    return True

@@ -1,13 +1,14 @@
 """The prompts and right answers in rows of data, for `exact_match`."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxint4.data.chat.messages import split_reasoning
 from jaxint4.data.encoding import Encoder
-from jaxint4.data.rows import Row
+from jaxint4.data.rows import Row, at_place
 from jaxint4.data.tokenizer import Tokenizer
-from jaxint4.generation.generate import Prompt, Verbatim, encode_prompt
+from jaxint4.generation.generate import Prompt, Verbatim, prompt_ids
 from jaxint4.models.decoder import Model
 
 
@@ -25,7 +26,9 @@ def questions_in(rows: Iterable[Row], tokenizer: Tokenizer) -> list[Question]:
             continue
         prompt: Prompt = row.conversation.with_messages(row.messages[: row.answers[-1]])
         answer = split_reasoning(message)[1]
-        if (text := encoder.verbatim_prompt(row)) is not None:
+        with at_place(row.place):
+            text = encoder.verbatim_prompt(row)
+        if text is not None:
             prompt, answer = Verbatim(text), encoder.without_stops(answer)
         if not answer.strip():
             raise ValueError(f"{row.place}: the last answer has no text to match.")
@@ -33,12 +36,20 @@ def questions_in(rows: Iterable[Row], tokenizer: Tokenizer) -> list[Question]:
     return questions
 
 
-def check_prompts(
+def answerable(
     questions: Iterable[Question], models: Sequence[Model], tokenizer: Tokenizer
-) -> None:
-    shortest = min(models, key=lambda model: model.config.context)
-    for place, prompt, _ in questions:
-        try:
-            encode_prompt(shortest, tokenizer, prompt)
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from error
+) -> list[Question]:
+    """Leaves out, with a warning, the prompts that are too long for a model, as training does."""
+    context = min(model.config.context for model in models)
+    kept, too_long = list[Question](), list[Question]()
+    for question in questions:
+        with at_place(question.place):
+            fits = len(prompt_ids(tokenizer, question.prompt)) <= context
+        (kept if fits else too_long).append(question)
+    if too_long:
+        warnings.warn(
+            f"Exact match leaves out {len(too_long):,} rows whose prompt is longer than the "
+            f"context of {context:,} tokens, first at {too_long[0].place}.",
+            stacklevel=2,
+        )
+    return kept

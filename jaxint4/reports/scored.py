@@ -49,7 +49,7 @@ class Batch(NamedTuple):
 
 
 def scored_rows(rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Row]:
-    return (row if tokenizer.chat_template else row.as_pair() for row in rows)
+    return (row.for_model(tokenizer.chat_template is not None) for row in rows)
 
 
 def opened(
@@ -59,7 +59,11 @@ def opened(
     if isinstance(data, os.PathLike) and not holds_rows(local_path(data)):
         return windows.open_text(data)
     rows = scored_rows(iter_rows(data), tokenizer)
-    return encode_rows(rows, tokenizer, min(window or MAX_LENGTH, context), most)
+    return encode_rows(rows, tokenizer, row_limit(window, context), most)
+
+
+def row_limit(window: int | None, context: int) -> int:
+    return min(window or MAX_LENGTH, context)
 
 
 def batches(
@@ -75,6 +79,7 @@ def batches(
         raise TypeError(
             "A string could be text or a file's name. Pass tokenizer.encode(text), or Path(name)."
         )
+    data = list(data) if isinstance(data, Iterator) else data
     context = min(model.config.context for model in models)
     size = min(window or WINDOW, context)
     if isinstance(data, Text) or is_readable(data):

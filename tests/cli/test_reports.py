@@ -84,3 +84,10 @@ def test_a_report_finds_the_float_original(run, int4_folder, float_model, tmp_pa
     j4.save(j4.add_lora(float_model, 1, layers="q_proj"), tmp_path / "peft", "peft")
     err = run("summary", tmp_path / "peft", "--report", tmp_path / "a.html")[2]
     assert err.endswith("int4 asymmetric, group 64) float16\n")
+
+
+def test_evaluate_leaves_out_a_row_that_training_would(run, float_folder, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"prompt,completion\nHi,Yo\n{'long ' * 99},No\n")
+    status, out, err = run("evaluate", float_folder, path, "--max-new-tokens=2", "--json")
+    assert status == 0 and json.loads(out)[0]["tokens"] == 3
+    assert "Exact match leaves out 1 rows" in err

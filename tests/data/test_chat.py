@@ -122,7 +122,7 @@ def test_tools_and_variables_reach_the_template_in_generation(int4_model, tokeni
 
 def test_special_tokens_stay_text_in_every_field_but_think_tags_work(tokenizer_for):
     template = (
-        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{{ m.reasoning_content }}"
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
         "{{ m.tool_calls | tojson if m.tool_calls }}</s>{% endfor %}{# </think> #}"
     )
     tokenizer = tokenizer_for(template, special=["<think>", "</think>"])
@@ -269,3 +269,67 @@ def test_real_templates_give_the_prompts_of_transformers(templates, float_model,
             )
             found = ours.encode_chat(messages, tools=tools, chat_template_kwargs=variables)
             assert found == wanted["input_ids"]
+
+
+ZEPHYR = (
+    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+
+
+@pytest.mark.filterwarnings("ignore:The text is in the model's chat format")
+def test_templated_text_is_known_where_its_markers_are_no_tokens(shown, tokenizer_for):
+    tokenizer = tokenizer_for(None, chat_template=ZEPHYR)
+    prompt = "<|system|>\nS</s>\n<|user|>\nQ</s>\n<|assistant|>\n"
+    assert shown([prompt + "A", f"\n{prompt}A</s>"], tokenizer) == [prompt + "«A</s>»"] * 2
+    begun = {"prompt": prompt + "It is", "completion": " noon"}
+    assert shown([begun], tokenizer) == [prompt + "It is« noon</s>»"]
+    with pytest.raises(ValueError, match=r"row 1: .*holds no answer"):
+        shown([prompt], tokenizer)
+    with pytest.raises(ValueError, match=r"row 1: .*no answer is open"):
+        shown([{"prompt": "<|user|>\nQ</s>\n", "completion": "A"}], tokenizer)
+
+
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.filterwarnings("ignore:The text is in the model's chat format")
+def test_real_templated_text_learns_whole_answers_and_no_question(templates, tokenizer_for, name):
+    tokenizer = tokenizer_for((templates / f"{name}.jinja").read_text())
+    messages = [S, Q, A, Q, said("assistant", "Dusk", reasoning="Hm")]
+    ids = tokenizer.encode_chat(messages, add_generation_prompt=False)
+    text = tokenizer.decode(ids, skip_special_tokens=False)
+    first, last = (tokenizer.decode(x) for _, x in turns_of(j4.read_examples([text], tokenizer)))
+    assert "Noon" in first and "water" not in first + last
+    assert "Dusk" in last and ("Hm" in last) == ("Hm" in text)
+
+
+@pytest.mark.filterwarnings("ignore:The chat template leaves reasoning")
+def test_reasoning_stands_once_and_the_answer_keeps_its_indentation(shown, tokenizer_for):
+    tokenizer, block = tokenizer_for(CHATML), "<think>\nHm\n</think>\n\n"
+    for content in ("  x = 1", f"{block}  x = 1"):
+        (text,) = shown([{"messages": [Q, said("assistant", content, reasoning="Hm")]}], tokenizer)
+        assert text.endswith(f"«{block}  x = 1<|im_end|>»")
+    own = CHATML.replace("{{ m.c", "<think>{{ m.reasoning_content }}</think>{{ m.c")
+    (text,) = shown([{"messages": [Q, said("assistant", THOUGHT)]}], tokenizer_for(own))
+    assert text.endswith("«<think>Hm</think>Noon<|im_end|>»")
+    stray = [{"messages": [Q, said("assistant", "Sure. <think>a</think> b")]}]
+    assert shown(stray, tokenizer)[0].endswith("«Sure. <think>a</think> b<|im_end|>»")
+    with pytest.raises(ValueError, match="in its midst"):
+        shown(stray, tokenizer_for(own))
+
+
+def test_a_list_is_one_result_and_system_messages_keep_their_order(templates, tokenizer_for):
+    glm, gemma = (
+        tokenizer_for((templates / f"{x}.jinja").read_text()) for x in ("glm4moe", "gemma3")
+    )
+    ids = glm.encode_chat([Q, CALLING, said("tool", [{"ok": True}, 2])])
+    assert '[{"ok": true}, 2]' in glm.decode(ids)
+    with pytest.warns(UserWarning, match="no place for the system message"):
+        ids = gemma.encode_chat([S, said("developer", "Be kind"), Q])
+    assert "Be brief\n\nBe kind\n\nHigh water?" in gemma.decode(ids)
+
+
+def test_a_role_of_the_templates_own_keeps_its_spelling(tokenizer_for):
+    tokenizer = tokenizer_for(CHATML)
+    assert tokenizer.decode(tokenizer.encode_chat([said("Narrator", "Dawn")])).startswith(
+        "Narrator"
+    )

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from jaxint4.data.readers import holds_rows, iter_rows
@@ -42,6 +43,11 @@ FILES = {
     "titled.txt": 'My data\nprompt\tcompletion\nSay yes, now\t"é ""yes"""\n"two\nlines"\t1.50\n',
     "messages.csv": "messages\n"
     + "".join('"' + json.dumps(turns(*pair)).replace('"', '""') + '"\n' for pair in PAIRS),
+    "turns.csv": "prompt,completion\n"
+    + "".join(
+        ",".join('"' + json.dumps([turn]).replace('"', '""') + '"' for turn in turns(*pair)) + "\n"
+        for pair in PAIRS
+    ),
     "joined.jsonl": "".join("\ufeff" + lines([row]) for row in ROWS),
     "pairs.jsonl": "\n" + lines(ROWS).replace('"1.50"', "1.50") + "\n",
     "array.json": json.dumps(ROWS, indent=2),
@@ -54,6 +60,7 @@ FILES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*the lines above it are skipped")
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_every_form_reads_alike(tmp_path, name, encoding):
@@ -88,6 +95,9 @@ def test_every_form_reads_alike(tmp_path, name, encoding):
         ("a.csv", "id,user,bot,type\n1,hi,yo,text\n2,a,b,image\n", "line 1.*'user'.*If line 2"),
         ("a.csv", "id,user,bot,type\n\n1,hi,yo,text\n2,a,b,image\n", "line 1.*'user'"),
         ("a.csv", "kind,other\nquestion,answer\nx,y\n", "line 1.*'kind'"),
+        ("a.csv", "#,word,meaning\n1,text,writing\n", "line 1.*'word'"),
+        ("a.csv", "prompt,completion\n\"[{'role': 'user'}]\",a\n", "line 2.*not JSON"),
+        ("a.json", '[{"text": "a"}, {"txet": "b"}]', "line 1, item 2"),
         ("a.csv", "word\ncat\ntext\ndog\n", "line 1.*'word'"),
         ("a.csv", "a,b\n1,x;text\n2,y\n", "line 1.*'a'"),
         ("a.tsv", 'prompt\tcompletion\nHe said\t"wait\nShe said\tno"\n', "line 2.*further rows"),
@@ -112,7 +122,8 @@ def test_numbers_keep_their_meaning_outside_the_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["Question, answer, repeat\nand so on", "Notes\n\n|question|answer|\n|-|-|\n|a|b|"]
+    "text",
+    ["Question, answer, repeat\nand so on", "|question|answer|\n|-|-|\n|a|b|", "A\n\ninput,output"],
 )
 def test_prose_that_names_columns_is_still_prose(tmp_path, text):
     (path := tmp_path / "a.txt").write_text(text)
@@ -140,7 +151,7 @@ def called(**arguments):
     return {"messages": [*turns("Go"), {"role": "assistant", "tool_calls": [call]}]}
 
 
-@pytest.mark.parametrize("kind", ["parquet", "pandas", "arrow", "datasets", "streamed"])
+@pytest.mark.parametrize("kind", ["parquet", "pandas", "arrow", "batch", "datasets", "streamed"])
 def test_a_table_gives_the_rows_that_it_was_made_of(tmp_path, kind):
     """Its columns fill in each other's fields with nulls, down to a call's arguments."""
     pandas, parquet = pytest.importorskip("pandas"), pytest.importorskip("pyarrow.parquet")
@@ -148,7 +159,9 @@ def test_a_table_gives_the_rows_that_it_was_made_of(tmp_path, kind):
     pandas.DataFrame(rows).to_parquet(path := tmp_path / "a.parquet")
     if kind in ("datasets", "streamed"):
         table = pytest.importorskip("datasets").Dataset(parquet.read_table(path))
-        table = table.to_iterable_dataset() if kind == "streamed" else table
+        table = table.to_iterable_dataset() if kind == "streamed" else table.with_format("arrow")
+    elif kind == "batch":
+        (table,) = parquet.read_table(path).to_batches()
     else:
         table = {"pandas": pandas.read_parquet, "arrow": parquet.read_table}.get(kind, str)(path)
     assert [x.conversation for x in read_rows(table)] == [x.conversation for x in read_rows(rows)]
@@ -169,3 +182,14 @@ def test_alpacas_input_and_named_columns():
     row = {"instruction": "Add", "input": "1 2", "output": 3}
     assert [m["content"] for m in read_rows([row])[0].messages] == ["Add\n\n1 2", "3"]
     assert [m["content"] for m in read_rows([row], "Input", "output")[0].messages] == ["1 2", "3"]
+
+
+def test_lines_above_the_header_are_named(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Source:,Survey\n\n" + CSV)
+    with pytest.warns(UserWarning, match="line 3 is the header"):
+        assert len(read_rows(path)) == 2
+
+
+def test_rows_may_hold_numpy_values():
+    rows = [{"messages": np.array(turns("a", "b"))}, {"prompt": "a", "completion": np.int64(3)}]
+    assert contents(rows) == [["a", "b"], ["a", "3"]]

@@ -49,6 +49,10 @@ ALIKE = {
         {"messages": [Q, said("assistant", [{"type": "thinking", "thinking": "R"}, "A"])]},
         {"messages": [Q, said("assistant", "<think>\nR\n</think>\n\nA")]},
         PAIR | {"reasoning_content": "R"},
+        PAIR | {"reasoning": "R", "completion": "R\n</think>A"},
+    ],
+    'u:Q</s>a:«(R)tide{"port": "Leith"}</s>»': [
+        {"messages": [Q, said("function_call", f"<think>R</think>\n{json.dumps(CALL)}")]}
     ],
     f'T{json.dumps(TOOLS)}u:Q</s>a:«tide{{"port": "Leith"}}</s>»t:5</s>a:«A</s>»': [
         {
@@ -84,7 +88,7 @@ ALIKE = {
         PAIR | {"history": json.dumps([said("user", "1"), said("assistant", "2")])},
         *(
             {"messages": [said("user", "1"), said("assistant", "2", **mark), Q, A]}
-            for mark in ({"weight": 0.0}, {"train": False}, {"masked": True})
+            for mark in ({"weight": 0.0}, {"train": False}, {"masked": True}, {"label": False})
         ),
     ],
     "D:x|!u:Q\n\nC</s>a:«A</s>»": [
@@ -114,6 +118,11 @@ def test_named_columns_keep_the_rest_of_the_row(shown, tokenizer):
     ("row", "message"),
     [
         (PAIR | {"label": False, "completion": "Go away"}, "labelled false: 1 of 2 rows.*row 2"),
+        ({"text": "Go away", "label": False}, "labelled false"),
+        (PAIR | {"answer": 42}, "'answer' is not used"),
+        (PAIR | {"source": "Il fait beau"}, "'source' is not used"),
+        (PAIR | {"reasoning": "off"}, "'reasoning' is not used"),
+        ({"prompt": "Say: Q", "instruction": "Q", "output": "A"}, "'prompt' is not used"),
         (PAIR | {"hint": "Think of A"}, "'hint' is not used"),
         ({"messages": [Q, A, Q]}, "after the last answer are left out"),
         (PAIR | {"chat_template_kwargs": {"stile": "!"}}, "never reads 'stile'"),
@@ -128,6 +137,8 @@ def test_what_is_left_out_is_named(shown, tokenizer, row, message):
     ("row", "message"),
     [
         ({"messages": [Q, A, Q], "chosen": A, "rejected": A}, "'chosen' cannot be used"),
+        ({"instruction": "Add", "question": "Q", "answer": "A"}, "'instruction' cannot be used"),
+        (PAIR | {"thinking": "R", "completion": "<think>S</think>A"}, "two different"),
         (PAIR | {"label": 0}, "bad answer or be a category"),
         (PAIR | {"choices": ["A", "B"]}, "'choices' cannot be used"),
         (PAIR | {"weight": 0}, "'weight' cannot be used"),

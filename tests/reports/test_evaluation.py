@@ -155,3 +155,8 @@ def test_rows_are_scored_as_training_scores_them(
     assert np.log(found.perplexity) == pytest.approx(np.hstack(losses).mean(), rel=1e-4)
     assert j4.evaluate(int4_model, examples, float_model, cache=cache) == found
     assert all(set(passage.text.removesuffix("</s>")) == {"a", "b"} for passage in found.worst)
+
+
+def test_rows_may_come_from_a_generator_and_count_their_tokens(float_model):
+    row = {"prompt": "Hi", "completion": "Yo"}
+    assert j4.evaluate(float_model, iter([row | {"tokens": 7}])) == j4.evaluate(float_model, [row])

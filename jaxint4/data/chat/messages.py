@@ -6,12 +6,12 @@ In that form a message has a `role` and a `content`, and may have `reasoning_con
 
 import dataclasses
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxint4.core.paths import list_names
-from jaxint4.data.columns import UNUSABLE, plain
+from jaxint4.data.chat import think_tags
+from jaxint4.data.columns import MEDIA, plain
 
 Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -27,11 +27,12 @@ _ALIASES = {
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # whose content is the call, as JSON
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
-# The fields with which OpenAI, Axolotl, ms-swift and torchtune mark an answer, and what learns it.
-_LEARNS = {"weight": True, "train": True, "training": True, "loss": True, "masked": False}
+# The fields with which other trainers mark an answer, and the value that has it learned.
+_LEARNS = dict.fromkeys(
+    ("weight", "loss_weight", "loss_mask", "loss", "train", "training", "label"), True
+) | {"masked": False}
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _RESERVED = ("messages", "tools", "add_generation_prompt")
-_INLINE_REASONING = re.compile(r"\s*+(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +70,9 @@ def parse_messages(value: Any, name: str = "messages") -> list[Message]:
     messages: list[Message] = []
     for given in value:
         fields = {key: x for key, x in by_plain_name(given).items() if not _is_null(x)}
-        role = plain(fields.pop("role") if "role" in fields else fields.pop("from", None))
+        role = str(fields.pop("role") if "role" in fields else fields.pop("from", None))
+        # A template may know further roles, so their spelling is kept.
+        role = plain(role) if plain(role) in (*ROLES, *_ALIASES, *_CALLING_ROLES) else role
         message = _message(role, fields)
         if role in _CALLING_ROLES and messages and messages[-1]["role"] == "assistant":
             calls = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
@@ -81,17 +84,18 @@ def parse_messages(value: Any, name: str = "messages") -> list[Message]:
 
 def with_reasoning(message: Message, reasoning: Any) -> Message:
     text = as_text(reasoning, "reasoning")
-    if message.get("reasoning_content", text) != text:
+    earlier, content = split_reasoning(message)
+    if earlier.strip() not in ("", text.strip()):
         raise ValueError("an answer has two different reasonings. Keep one of them.")
-    return message | {"reasoning_content": text}
+    return message | {"reasoning_content": text, "content": content}
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:
     """Returns an answer's reasoning, from its field or from between think tags, and the rest."""
-    content = message["content"]
-    if "reasoning_content" not in message and "</think>" in content:
-        return _INLINE_REASONING.match(content).groups()  # type: ignore[union-attr, return-value]
-    return message.get("reasoning_content", ""), content
+    if "reasoning_content" in message or message["role"] != "assistant":
+        return message.get("reasoning_content", ""), message["content"]
+    reasoning, content = think_tags.split(message["content"])
+    return reasoning or "", content
 
 
 def says_something(message: Message) -> bool:
@@ -99,11 +103,12 @@ def says_something(message: Message) -> bool:
 
 
 def is_learned(message: Message) -> bool:
+    if message["role"] != "assistant":
+        return False
     marks = {name: message[name] for name in _LEARNS if is_given(message.get(name))}
     if odd := [name for name, value in marks.items() if plain(value) not in _FLAGS]:
         raise ValueError(f"a message's {odd[0]!r} must be 0 or 1, not {marks[odd[0]]!r}.")
-    is_wanted = all(_FLAGS[plain(value)] == _LEARNS[name] for name, value in marks.items())
-    return is_wanted and message["role"] == "assistant"
+    return all(_FLAGS[plain(value)] == _LEARNS[name] for name, value in marks.items())
 
 
 def by_plain_name(record: Mapping[Any, Any]) -> dict[str, Any]:
@@ -155,10 +160,11 @@ def _message(role: str, fields: dict[str, Any]) -> Message:
     content = fields[names[0]] if names and content is None else content
     calls = [fields.pop(name) for name in ("tool_calls", "function_call") if name in fields]
     thoughts = [fields.pop(name) for name in REASONING if name in fields]
-    if odd := [x for x in fields if is_given(fields[x]) and UNUSABLE.get(x) == UNUSABLE["image"]]:
+    if odd := [name for name in MEDIA if is_given(fields.get(name))]:
         raise ValueError(f"a message has {odd[0]!r}, and only text is supported.")
     if role in _CALLING_ROLES:
-        role, calls, content = "assistant", [content], None
+        thought, call = think_tags.split(content) if isinstance(content, str) else (None, content)
+        role, calls, content, thoughts = "assistant", [call], None, [*thoughts, thought]
 
     message = {name: value for name, value in fields.items() if name not in names}
     message["role"] = role = _ALIASES.get(role, role)

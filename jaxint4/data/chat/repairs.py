@@ -6,6 +6,7 @@ text. A mark that is missing from the result is a piece that the model would nev
 
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,7 +52,9 @@ def _shows(text: str, value: Any) -> bool:
     """An object that comes out as Python prints it, with single quotes, does not count."""
     if isinstance(value, str):
         return value in text
-    (inner,) = value.values() if isinstance(value, dict) else value
+    if isinstance(value, list):  # GLM's template would make each item a result of its own
+        return re.search(rf'\[\s*"{value[0]}"\s*\]', text) is not None
+    (inner,) = value.values()
     return inner in text and str(value) not in text
 
 
@@ -115,11 +118,12 @@ def _short_ids(conversation: Conversation) -> Conversation:
 
 
 def _system_in_user(conversation: Conversation) -> Conversation:
-    first, *rest = conversation.messages
+    systems = list(itertools.takewhile(lambda m: m["role"] == "system", conversation.messages))
+    rest = list(conversation.messages[len(systems) :])
     at = next((at for at, message in enumerate(rest) if message["role"] == "user"), None)
-    if first["role"] != "system" or at is None:
+    if not systems or at is None:
         return conversation
-    joined = "\n\n".join(filter(None, (first["content"], rest[at]["content"])))
+    joined = "\n\n".join(filter(None, (m["content"] for m in [*systems, rest[at]])))
     rest[at] = rest[at] | {"content": joined}
     return conversation.with_messages(rest)
 

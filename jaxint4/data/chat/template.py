@@ -6,14 +6,14 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxint4.data.chat import repairs
-from jaxint4.data.chat.messages import REASONING, Conversation, Message, split_reasoning
+from jaxint4.data.chat import repairs, think_tags
+from jaxint4.data.chat.messages import Conversation, Message, split_reasoning
 from jaxint4.data.chat.repairs import Repair
+from jaxint4.data.chat.think_tags import CLOSE, OPEN, split_ending
 
 STAND_IN: Message = {"role": "user", "content": repairs.mark("question")}
 _MOST_OUTLINES = 4096
-# How a prompt may end, or an answer begin: with a reasoning block that is open, or empty.
-_THINKING = r"\s*(<think>\s*)?(</think>\s*)?"
+_REASONING_FIELDS = {"reasoning_content", "thinking"}  # as templates read them
 _ADVICE = "Use a model whose template does, or put another chat_template.jinja in its folder."
 
 
@@ -73,29 +73,35 @@ class ChatTemplate:
         """Returns what the model should write after the prompt: the conversation's last message."""
         conversation = self._in_its_terms(conversation)
         message = conversation.messages[-1]
-        text, (reasoning, _) = self._written(conversation, prompt), split_reasoning(message)
-        _, ending = split_ending(prompt.text)
-        is_closed = "</think>" in ending
-        is_open = "<think>" in ending and not is_closed
+        reasoning, content = split_reasoning(message)
+        if CLOSE in content and CLOSE in self._source:
+            raise ValueError(
+                f"the answer has {CLOSE} in its midst, which this model takes for the end of its "
+                "reasoning. Put the reasoning first, or remove the tag."
+            )
+        text, (_, ending) = self._written(conversation, prompt), split_ending(prompt.text)
+        is_closed = CLOSE in ending
+        is_open = OPEN in ending and not is_closed
         if is_closed and reasoning.strip():
             raise ValueError(
                 "the answer has reasoning, but the prompt turns thinking off. Give the row "
                 'chat_template_kwargs that turn it on, such as {"enable_thinking": true}.'
             )
         # What the prompt has written already, the answer does not repeat.
-        repeated = _THINKING if is_closed else r"\s*(<think>\s*)?" if is_open else r"\s*"
-        text = re.sub(f"^({re.escape(ending)}|{repeated})", "", text, count=1)
+        if text.startswith(ending):
+            text = text.removeprefix(ending)
+        else:
+            text = think_tags.without_leading(text, *(x for x in (OPEN, CLOSE) if x in ending))
 
         if reasoning.strip() and not self.shows(text, message):
             note = "The chat template leaves reasoning out, so it is put in <think> tags"
-        elif is_open and "</think>" not in text:
+        elif is_open and CLOSE not in text:
             note = "The prompt opens <think> and the answer has no reasoning, so it is closed empty"
         else:
             return Rendered(text)
-        block = (
-            f"{'' if is_open else '<think>\n'}{self._quote(reasoning).strip('\n')}\n</think>\n\n"
-        )
-        return Rendered(block + re.sub(f"^{_THINKING}", "", text), (note,))
+        block = "" if is_open else f"{OPEN}\n"
+        block += self._quote(reasoning).strip("\n") + f"\n{CLOSE}\n\n"
+        return Rendered(block + think_tags.without_leading(text, OPEN, CLOSE), (note,))
 
     def shows(self, text: str, message: Message, with_reasoning: bool = True) -> bool:
         """Whether the text holds all of an answer, apart from spacing and JSON's escapes."""
@@ -182,27 +188,25 @@ class ChatTemplate:
         return set(re.findall(r"\w+", self._source))
 
     def _in_its_terms(self, conversation: Conversation) -> Conversation:
-        """Translates a role, and think tags, that the template does not know."""
-        has_field = "</think>" not in self._source and not self._words.isdisjoint(REASONING[:2])
+        """Renames a role that the template does not know, and moves reasoning to its field."""
+        has_field = not self._words.isdisjoint(_REASONING_FIELDS)
 
         def translated(message: Message) -> Message:
             if message["role"] == "developer" and "developer" not in self._words:
                 return message | {"role": "system"}
-            if has_field and message["role"] == "assistant" and "</think>" in message["content"]:
-                reasoning, content = split_reasoning(message)
-                return message | {
-                    "reasoning_content": reasoning.strip(),
-                    "content": content.lstrip(),
-                }
+            reasoning, content = split_reasoning(message)
+            if has_field and content != message["content"]:
+                field = {"reasoning_content": reasoning} if reasoning else {}
+                return message | field | {"content": content}
             return message
 
         return conversation.with_messages(list(map(translated, conversation.messages)))
 
     def _message(self, message: Message) -> Message:
         quoted = self._quoted(message)
-        if message["role"] == "assistant" and "</think>" in message["content"]:
+        if split_reasoning(message)[1] != message["content"]:
             # These tags may be special tokens, but in an answer the template has to read them.
-            parts = re.split("(</?think>)", message["content"])
+            parts = re.split(f"({OPEN}|{CLOSE})", message["content"])
             quoted["content"] = "".join(x if i % 2 else self._quote(x) for i, x in enumerate(parts))
         if "reasoning_content" in quoted:
             quoted["thinking"] = quoted["reasoning_content"]  # gpt-oss's name for it
@@ -216,17 +220,6 @@ class ChatTemplate:
         if isinstance(value, Mapping):
             return {self._quoted(key): self._quoted(item) for key, item in value.items()}
         return value
-
-
-def split_ending(prompt: str) -> tuple[str, str]:
-    """Splits off the spaces and think tags that end a prompt, which an answer may write otherwise.
-
-    Example:
-        >>> split_ending("assistant\\n<think>\\n")
-        ('assistant', '\\n<think>\\n')
-    """
-    stem = prompt.rstrip().removesuffix("</think>").rstrip().removesuffix("<think>").rstrip()
-    return stem, prompt[len(stem) :]
 
 
 def _squeezed(text: str) -> str:

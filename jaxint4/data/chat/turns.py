@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Collection
+from typing import NamedTuple
 
 from jaxint4.data.chat.messages import Conversation, Message
 from jaxint4.data.chat.repairs import mark
-from jaxint4.data.chat.template import STAND_IN, ChatTemplate, split_ending
+from jaxint4.data.chat.template import STAND_IN, ChatTemplate
+from jaxint4.data.chat.think_tags import split_ending
 from jaxint4.data.codec import Codec
 
 _LAST, _NEXT = mark("last"), mark("next")
@@ -54,13 +56,31 @@ def _takes_one_call(template: ChatTemplate, answer: Message) -> bool:
     return False
 
 
-def edges(template: ChatTemplate) -> tuple[str, str]:
-    """Returns how the template opens a conversation, and what it writes before each answer."""
-    try:
-        asked = template.render(Conversation((STAND_IN,)), True)
-        plain = template.render(Conversation((STAND_IN,)), False)
-    except ValueError:
-        return "", ""
-    opening, _, after = split_ending(asked)[0].rpartition(STAND_IN["content"])
+class Markers(NamedTuple):
+    """The text that a template writes around messages, by which its output can be recognized.
+
+    Attributes:
+        openings: Before a first message, the user's and the system's.
+        header: Before each answer.
+        next_question: Between an answer and the user's next message.
+    """
+
+    openings: tuple[str, ...] = ()
+    header: str = ""
+    next_question: str = ""
+
+
+def markers(template: ChatTemplate) -> Markers:
+    def render(*messages: Message, is_prompt: bool = True) -> str:
+        try:
+            return template.render(Conversation(messages), is_prompt)
+        except ValueError:
+            return ""
+
+    question, answer = STAND_IN["content"], {"role": "assistant", "content": _LAST}
+    opening, _, after = split_ending(render(STAND_IN))[0].rpartition(question)
+    with_system = render({"role": "system", "content": _LAST}, STAND_IN).rpartition(_LAST)[0]
     # Without what closes the question, since an answer may follow a tool's result instead.
-    return opening, after.removeprefix(plain.rpartition(STAND_IN["content"])[2]) or after
+    closing = render(STAND_IN, is_prompt=False).rpartition(question)[2]
+    further = render(STAND_IN, answer, STAND_IN).rpartition(_LAST)[2].rpartition(question)[0]
+    return Markers((opening, with_system), after.removeprefix(closing) or after, further)

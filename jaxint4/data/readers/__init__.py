@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxint4.core.checks import Location, local_path
-from jaxint4.data.columns import Columns, chosen_columns, columns_of
-from jaxint4.data.readers.columnar import is_columnar, parquet_records, table_records
+from jaxint4.data.columns import Columns, chosen_columns, columns_of, plain
+from jaxint4.data.readers.columnar import is_columnar, parquet_records, table_records, unboxed
 from jaxint4.data.readers.csv_rows import csv_records, find_header
 from jaxint4.data.readers.json_rows import json_records
 from jaxint4.data.readers.text_files import MOST_TEXT_BYTES, read_lines
@@ -36,7 +36,7 @@ def iter_rows(
         unit, records = _file_records(path, chosen)
     else:
         name, unit = "The data", "row"
-        records = enumerate(table_records(data) if is_columnar(data) else data, 1)
+        records = enumerate(table_records(data) if is_columnar(data) else map(unboxed, data), 1)
     at = None
     for at, record in records:
         yield parse_row(record, chosen, f"{name}, {unit} {at}")
@@ -54,7 +54,8 @@ def holds_rows(path: Path, chosen: Columns = ()) -> bool:
         return False
     # Prose has commas too, with spaces after them, and Markdown has tables in its midst.
     is_first = not any(map(str.strip, itertools.islice(read_lines(path), header.line - 1)))
-    is_table = header.separator == "\t" or (is_first and not header.is_spaced)
+    is_markdown = header.separator == "|" and not header.cells[0]
+    is_table = header.separator == "\t" or (is_first and not (header.is_spaced or is_markdown))
     return is_table and len(columns_of(header.names, chosen) or ()) > 1
 
 
@@ -63,10 +64,12 @@ def is_readable(data: Any) -> bool:
     if isinstance(data, str | os.PathLike) or is_columnar(data):
         return True
     first = data[0] if isinstance(data, Sequence) and data else None
-    return isinstance(first, str) or (isinstance(first, Mapping) and "tokens" not in first)
+    if isinstance(first, Mapping):
+        return "tokens" not in first or columns_of(map(plain, first), ()) is not None
+    return isinstance(first, str)
 
 
-def _file_records(path: Path, chosen: Columns) -> tuple[str, Iterable[tuple[int, Any]]]:
+def _file_records(path: Path, chosen: Columns) -> tuple[str, Iterable[tuple[int | str, Any]]]:
     """Returns what a file's rows are counted in, and the rows with their numbers."""
     suffix = path.suffix.lower()
     path.stat()  # a mistyped name is the likeliest mistake

@@ -12,12 +12,15 @@ _ROWS_AT_ONCE = 256
 
 def is_columnar(data: Any) -> bool:
     """Goes by attributes, so that none of those libraries is imported."""
-    return not isinstance(data, Mapping) and (
-        hasattr(data, "column_names") or hasattr(data, "columns")
-    )
+    names = "collect_schema", "column_names", "columns"
+    return not isinstance(data, Mapping) and any(hasattr(data, name) for name in names)
 
 
 def table_records(table: Any) -> Iterator[Any]:
+    if hasattr(table, "sink_parquet"):  # a LazyFrame of Polars
+        table = table.collect()
+    elif hasattr(table, "with_format"):  # a dataset may be set to yield arrays or tables
+        table = table.with_format(None)
     names = getattr(table, "column_names" if hasattr(table, "column_names") else "columns")
     _check_names([] if names is None else list(names))
     if hasattr(table, "itertuples"):  # pandas
@@ -25,8 +28,9 @@ def table_records(table: Any) -> Iterator[Any]:
         rows = (dict(zip(names, x, strict=True)) for x in filled.itertuples(False, None))
     elif hasattr(table, "iter_rows"):  # Polars
         rows = table.iter_rows(named=True)
-    elif hasattr(table, "to_batches"):  # Arrow
-        rows = (row for batch in table.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
+    elif hasattr(table, "to_pylist"):  # Arrow
+        starts = range(0, len(table), _ROWS_AT_ONCE)
+        rows = (row for at in starts for row in table.slice(at, _ROWS_AT_ONCE).to_pylist())
     else:
         rows = table
     return map(_record, rows)
@@ -47,6 +51,13 @@ def parquet_records(path: Path) -> Iterator[Any]:
                 yield from map(_record, batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def unboxed(row: Any) -> Any:
+    """A row that was taken from a table may hold NumPy's arrays and numbers."""
+    if not isinstance(row, Mapping):
+        return row
+    return {name: _without_padding(x) if hasattr(x, "tolist") else x for name, x in row.items()}
 
 
 def _check_names(names: list[Any]) -> None:

@@ -3,17 +3,22 @@
 import collections
 import csv
 import itertools
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jaxint4.data.chat.messages import from_json
 from jaxint4.data.columns import Columns, columns_of, plain, unknown_columns
 from jaxint4.data.readers.text_files import MOST_ROW_CHARACTERS, read_lines, too_long
+from jaxint4.data.rows import at_place
 
 SEPARATORS = ",;\t|"
 MOST_COLUMNS = 16_384
 _LINES_SEARCHED, _ROWS_SEARCHED = 200, 20  # for the header
+_COMMENT = re.compile(f"#(?![{SEPARATORS}])")  # "#" alone names a column of row numbers
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 
 
 class Header(NamedTuple):
@@ -38,12 +43,15 @@ class Header(NamedTuple):
         return [plain(cell.strip().strip('"')) for cell in self.cells]
 
 
-def csv_records(path: Path, chosen: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+def csv_records(path: Path, chosen: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each row's cells, exactly as written, with the line that the row starts on."""
     header = find_header(path, chosen)
     names, first = _names(f"{path}, line {header.line}", header.names), list[str]()
     # A title may hold any quotes, so it is not parsed.
-    lines = itertools.islice(read_lines(path), header.line - 1, None)
+    lines = read_lines(path)
+    if [x for x in itertools.islice(lines, header.line - 1) if x.strip(SEPARATORS + " \n")]:
+        message = f"{path}: line {header.line} is the header, and the lines above it are skipped."
+        warnings.warn(message, stacklevel=2)
     for line, cells in _rows(path, lines, header.separator, header.line, header.is_spaced):
         place = f"{path}, line {line}"
         if line == header.line:
@@ -62,7 +70,10 @@ def csv_records(path: Path, chosen: Columns) -> Iterator[tuple[int, dict[str, st
                 "rows. Put the cell in quotes and double the quotes in it, or use JSON Lines."
             )
         else:
-            yield line, dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
+            filled = zip(names, itertools.chain(cells, itertools.repeat("")), strict=False)
+            with at_place(place):
+                row = {name: from_json(x, name) if _MESSAGES.match(x) else x for name, x in filled}
+            yield line, row
 
 
 def find_header(path: Path, chosen: Columns) -> Header:
@@ -99,7 +110,7 @@ def _follows_titles(row: Header, named: int, rows: list[Header], top: list[str])
     Args:
         named: How many of the row's cells are known names. One, such as "text", may well be data.
     """
-    above = [x for x in rows if x.line < row.line and not top[x.line - 1].startswith("#")]
+    above = [x for x in rows if x.line < row.line and not _COMMENT.match(top[x.line - 1])]
     if named > 1:
         above = [x for x in above if x.separator == row.separator]
     is_set_off = row.line > 1 and not top[row.line - 2].strip(SEPARATORS + " \n")

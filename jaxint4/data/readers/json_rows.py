@@ -32,12 +32,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=_Written, object_pairs_hook=_object)
 
 
-def json_records(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields each value with the line that it starts on."""
-    text = _Window(path)
+def json_records(path: Path) -> Iterator[tuple[int | str, Any]]:
+    """Yields each value with the line that it starts on, and its number if it shares that line."""
+    text, last_line, item = _Window(path), 0, 0
     in_array = text.takes("[")
     while not text.takes("]") if in_array else text.has_more():
-        yield text.line, text.value()
+        item, last_line = item + 1 if text.line == last_line else 1, text.line
+        yield last_line if item == 1 else f"{last_line}, item {item}", text.value()
         text.takes(",")
     if in_array and (line := text.line) and text.has_more():
         raise ValueError(f"{path}, line {line}: text follows the list. Each row must be an object.")
