@@ -23,9 +23,9 @@ import jax
 import numpy as np
 
 import jaxint4 as j4
-from jaxint4.checkpoints import shards
-from jaxint4.core.array import is_quantized
-from jaxint4.core.trees import map_weights
+from jaxint4.checkpoints.files import shards
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.trees.leaves import map_weights
 from jaxint4.generation.generate import generate_tokens
 from jaxint4.models.families import parse_config
 

@@ -26,7 +26,7 @@ from huggingface_hub import snapshot_download
 import jaxint4 as j4
 from jaxint4.generation.decoding import decode as decode_tokens
 from jaxint4.generation.sampling import Sampler
-from jaxint4.models.cache import slots_for
+from jaxint4.ops.attention.cache import slots_for
 
 PEER = Path(__file__).parent / "peers" / "model.py"
 COMMAND = (sys.executable, "-m", "jaxint4.cli")

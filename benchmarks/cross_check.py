@@ -23,9 +23,9 @@ from safetensors.numpy import save_file
 import jaxint4 as j4
 from jaxint4.checkpoints.foreign import packed
 from jaxint4.checkpoints.foreign.formats import format_for
-from jaxint4.checkpoints.names import module_name
-from jaxint4.core.array import is_quantized
-from jaxint4.core.trees import map_weights, named_leaves
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.trees.leaves import map_weights, named_leaves
+from jaxint4.models.names import module_name
 
 TEXT = "The lighthouse keeper wrote down 17 ships, then: def count(ships): return len(ships)"
 SKIP = "layers/0/down_proj"

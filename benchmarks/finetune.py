@@ -27,12 +27,12 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
 import jaxint4 as j4
-from jaxint4.core.adapters import without_lora
-from jaxint4.core.lora import is_lora
-from jaxint4.core.trees import named_leaves
+from jaxint4.core.arrays.lora import is_lora
+from jaxint4.core.trees.adapters import without_lora
+from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.data.batches import pack_all
 from jaxint4.data.examples import Example, split
-from jaxint4.finetune.loss import in_training_dtype, mean_loss
+from jaxint4.train.loss import in_training_dtype, mean_loss
 
 PEER = Path(__file__).parent / "peers" / "finetune.py"
 TASKS = {"e2e": ("e2e-dev.csv", "mr", "ref"), "gsm8k": ("gsm8k-train.jsonl", "question", "answer")}

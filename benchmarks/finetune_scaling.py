@@ -14,8 +14,11 @@ import optax
 
 import jaxint4 as j4
 from benchmarks.accelerator.model import random_model
-from jaxint4.models.config import Attention, BlockConfig, Config
-from jaxint4.models.rope import Rope
+from jaxint4.models.attention import SelfAttention
+from jaxint4.models.config import Config
+from jaxint4.models.mlp import GatedMLP
+from jaxint4.ops.attention.config import Attention
+from jaxint4.ops.attention.rope import Rope
 
 VOCAB, HEAD, STEPS = 4096, 64, 3
 
@@ -29,7 +32,8 @@ def main() -> None:
     options = parser.parse_args()
     heads = options.hidden // HEAD
     attention = Attention(heads, max(heads // 3, 1), HEAD, HEAD**-0.5, Rope(5e5))
-    blocks = (BlockConfig(options.hidden, 3 * options.hidden, attention),) * options.layers
+    mlp = GatedMLP(hidden=options.hidden, intermediate=3 * options.hidden)
+    blocks = ((SelfAttention(hidden=options.hidden, attention=attention), mlp),) * options.layers
     base = random_model(j4.NF4, Config("llama", VOCAB, max(options.tokens), blocks))
     for tokens in options.tokens:
         measure(base, tokens, options.example_tokens or tokens)

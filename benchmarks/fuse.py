@@ -18,7 +18,7 @@ import numpy as np
 
 import jaxint4 as j4
 from benchmarks.cpu_matmul import Turn, race
-from jaxint4.core.array import is_quantized, to_matrix
+from jaxint4.core.arrays.quantized import is_quantized, to_matrix
 
 DEPTH, HEAD = 4, 64
 

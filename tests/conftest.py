@@ -150,5 +150,5 @@ def pytest_runtest_setup(item):
     import jax
 
     if "JAX_DISABLE_MOST_OPTIMIZATIONS" not in os.environ:
-        workflows = "calibration", "checkpoints", "cli", "finetune", "fuse", "reports"
+        workflows = "calibration", "checkpoints", "cli", "fuse", "merging", "reports", "train"
         jax.config.update("jax_disable_most_optimizations", item.path.parent.name in workflows)

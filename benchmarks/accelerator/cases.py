@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxint4 as j4
 from benchmarks.accelerator import timing
-from jaxint4.ops.product import Product
+from jaxint4.ops.matmul.product import Product
 
 FORMATS = {"sym128": j4.Format(group_size=128, symmetric=True), "default": j4.INT4, "nf4": j4.NF4}
 # Llama-3's q, k and v as one product, and its gate and up as one. 70B's o is the square one.

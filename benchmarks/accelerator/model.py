@@ -13,11 +13,17 @@ import jaxint4 as j4
 from benchmarks.accelerator.cases import FORMATS
 from jaxint4.generation.decoding import decode
 from jaxint4.generation.sampling import Sampler
-from jaxint4.models.config import Attention, BlockConfig, Config
+from jaxint4.models.attention import SelfAttention
+from jaxint4.models.config import Config
 from jaxint4.models.decoder import build_model
-from jaxint4.models.rope import Rope
+from jaxint4.models.mlp import GatedMLP
+from jaxint4.ops.attention.config import Attention
+from jaxint4.ops.attention.rope import Rope
 
-BLOCK = BlockConfig(4096, 14336, Attention(32, 8, 128, 128**-0.5, Rope(5e5)))
+BLOCK = (
+    SelfAttention(hidden=4096, attention=Attention(32, 8, 128, 128**-0.5, Rope(5e5))),
+    GatedMLP(hidden=4096, intermediate=14336),
+)
 LLAMA_8B = Config("llama", vocab=128256, context=8192, blocks=(BLOCK,) * 32)
 PROMPT, STEPS = 128, 256
 

@@ -19,7 +19,7 @@ import jax
 from benchmarks.accelerator import model, products, report, runs, training
 from benchmarks.accelerator.cases import FORMATS, Case, all_cases
 from benchmarks.gpu import tuning, workers
-from jaxint4.ops.gpu.device import local_gpu
+from jaxint4.ops.gpu_device import local_gpu
 from pallas_kernels.gpu.tiling import TABLE
 
 

@@ -12,7 +12,7 @@ import jaxint4 as j4
 from benchmarks.accelerator import products
 from benchmarks.accelerator.cases import Case
 from benchmarks.gpu import workers
-from jaxint4.ops import gpu
+from jaxint4.ops.matmul import gpu
 from pallas_kernels.gpu import tiling
 from pallas_kernels.gpu.plan import Plan, Problem, Tiling
 

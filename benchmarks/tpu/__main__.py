@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from benchmarks.accelerator import cases, model, products, report, runs, training
-from jaxint4.ops.tpu import local_tpu
+from jaxint4.ops.matmul.tpu import local_tpu
 
 
 def main() -> None:

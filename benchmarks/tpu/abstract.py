@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxint4 as j4
-from jaxint4.core import packing
+from jaxint4.core.formats import packing
 
 KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
 

@@ -15,13 +15,19 @@ from jax.sharding import AbstractMesh
 
 import jaxint4 as j4
 from benchmarks.tpu import abstract
-from jaxint4.core.lora import is_lora
-from jaxint4.finetune.loss import next_token_loss
-from jaxint4.models.config import Attention, BlockConfig, Config
+from jaxint4.core.arrays.lora import is_lora
+from jaxint4.models.attention import SelfAttention
+from jaxint4.models.config import Config
 from jaxint4.models.decoder import build_model
-from jaxint4.models.rope import Rope
+from jaxint4.models.mlp import GatedMLP
+from jaxint4.ops.attention.config import Attention
+from jaxint4.ops.attention.rope import Rope
+from jaxint4.train.loss import next_token_loss
 
-BLOCK = BlockConfig(8192, 28672, Attention(64, 8, 128, 128**-0.5, Rope(5e5)))
+BLOCK = (
+    SelfAttention(hidden=8192, attention=Attention(64, 8, 128, 128**-0.5, Rope(5e5))),
+    GatedMLP(hidden=8192, intermediate=28672),
+)
 RANK, TOKENS = 16, 2048
 OPTIMIZER = optax.adamw(2e-4)
 
@@ -42,7 +48,10 @@ def main() -> None:
         "all frozen weights": bytes_per_chip(model) - factors,
         f"rank-{RANK} adapters": factors,
         "their gradients and Adam's state": 3 * factors,
-        f"kept block inputs, {TOKENS} tokens a row": len(model.layers) * TOKENS * BLOCK.hidden * 2,
+        f"kept block inputs, {TOKENS} tokens a row": len(model.layers)
+        * TOKENS
+        * BLOCK[0].hidden
+        * 2,
     }
     print(f"Lowered for {mesh.size} {args.chip} chips, gathering {sorted(gathered(text))}.")
     print(*(f"{size / 1e9:6.2f} GB a chip: {name}" for name, size in sizes.items()), sep="\n")

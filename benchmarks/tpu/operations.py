@@ -13,8 +13,8 @@ import numpy as np
 
 import jaxint4 as j4
 from benchmarks.tpu import abstract, layout_passes
-from jaxint4.ops import tpu
-from jaxint4.ops.product import Product
+from jaxint4.ops.matmul import tpu
+from jaxint4.ops.matmul.product import Product
 from pallas_kernels.tpu.plan import SLAB, Plan, plan_for
 
 WEIGHTS, SHAPE = 8192, (4096, 4096)

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxint4.checkpoints import structure
+from jaxint4.checkpoints.native import structure
 
 _SUFFIX = ".jaxint4-stage"
 

@@ -4,29 +4,28 @@ import dataclasses
 import functools
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxint4.calibration import feedback, passes
+from jaxint4.calibration.networks.base import Network
 from jaxint4.calibration.sensitivity import Sensitivity
-from jaxint4.calibration.solver import DAMPING, damped
-from jaxint4.core.format import Format
-from jaxint4.core.nearest import quantize_array
-from jaxint4.models.decoder import Model, weight_shapes
+from jaxint4.calibration.solver import feedback
+from jaxint4.calibration.solver.gptq import DAMPING, damped
+from jaxint4.core.arrays.nearest import quantize_array
+from jaxint4.core.formats.format import Format
 
 # For each choice of a layer, where None is to leave it float: its bits in all, and its damage.
 Options = dict[Format | None, tuple[float, float]]
 
 
-def check_budget(bits: float, model: Model, formats: Mapping[str, Format]) -> None:
-    shapes = weight_shapes(model.config)
-    least = sum(
-        math.prod(shapes[p]) * fmt.bits_per_weight(shapes[p][0]) for p, fmt in formats.items()
-    )
-    least /= sum(math.prod(shapes[path]) for path in formats)
+def check_budget(bits: float, fmt: Format, sizes: Iterable[tuple[int, int]]) -> None:
+    """Takes the count of inputs and of weights of each layer."""
+    inputs, weights = zip(*sizes, strict=True)
+    least = np.average(list(map(fmt.bits_per_weight, inputs)), weights=weights)
     if not least <= bits <= 32:
         raise ValueError(
             f"bits must be at most 32, and at least the {math.ceil(least * 1000) / 1000} that the "
@@ -35,29 +34,26 @@ def check_budget(bits: float, model: Model, formats: Mapping[str, Format]) -> No
 
 
 def choose_formats(
-    model: Model,
+    network: Network,
     formats: Mapping[str, Format],
     sensitivity: Mapping[str, Sensitivity],
     bits: float,
     between_outputs: bool,
 ) -> dict[str, Format]:
-    """Returns finer formats that average at most `bits`. A layer left out stays float.
+    """Returns finer formats that average at most `bits`. A weight left out stays float.
 
     Args:
         between_outputs: Whether rounding will feed errors forward between outputs.
     """
     options, weights = dict[str, Options](), 0
-    for index, block in enumerate(model.layers):
-        for name, path in passes.paths_in(index, formats).items():
-            kernel, known = getattr(block, name).kernel, sensitivity[path]
-            weights += kernel.size
-            options[path] = {
-                fmt: (
-                    kernel.size * fmt.bits_per_weight(len(kernel)),
-                    float(_damage(kernel, known, fmt, between_outputs)),
-                )
-                for fmt in _ladder(formats[path], len(kernel))
-            } | {None: (8.0 * kernel.nbytes, 0.0)}
+    for name, path, kernel in (x for x in network.matrices() if x.path in formats):
+        weights += kernel.size
+        own = options.setdefault(path, {})  # the matrices of a stack share a format
+        for fmt in [*_ladder(formats[path], len(kernel)), None]:
+            size, damage = own.get(fmt, (0.0, 0.0))
+            size += kernel.size * fmt.bits_per_weight(len(kernel)) if fmt else 8.0 * kernel.nbytes
+            damage += float(_damage(kernel, sensitivity[name], fmt, between_outputs)) if fmt else 0
+            own[fmt] = size, damage
     return {path: fmt for path, fmt in allocate(options, bits * weights).items() if fmt}
 
 
@@ -90,7 +86,8 @@ def allocate(options: Mapping[str, Options], budget: float) -> dict[str, Format 
 def _ladder(fmt: Format, inputs: int) -> list[Format]:
     sizes = [size for size in (128, 64, 32, 16) if size < fmt.group_length(inputs)]
     wide = dataclasses.replace(fmt, grid="int8", symmetric=not fmt.has_zero_points, table=None)
-    return [fmt, *(dataclasses.replace(fmt, group_size=size) for size in sizes), wide]
+    finer = (dataclasses.replace(fmt, group_size=size) for size in sizes)
+    return list(dict.fromkeys([fmt, *finer, wide]))
 
 
 @functools.partial(jax.jit, static_argnames=("fmt", "between_outputs"))

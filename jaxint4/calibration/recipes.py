@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jaxint4.calibration.solver import DAMPING, Damping
+from jaxint4.calibration.solver.gptq import DAMPING, Damping
 from jaxint4.models.config import Config
 
 _FULL_WIDTH = 1536  # a narrower model has fewer directions to measure, and needs less text
@@ -11,18 +11,20 @@ _FULL_WIDTH = 1536  # a narrower model has fewer directions to measure, and need
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Counts are of windows of text.
+    """Counts are of batches: for a language model, windows of text.
 
     Attributes:
         solving: Those that the layers are solved on.
         measuring: Those, among them, that each layer's sensitivity is measured on.
+        sweeps: For a function, the rounds that each make up for the errors of those before.
         feedback: Round with error feedback; otherwise scale channels and clip.
         between_outputs: Feed errors forward between a layer's outputs too.
-        smooth: Fold smoothing into each block before solving it.
+        smooth: Move range from large inputs into their weights first.
     """
 
-    solving: int
-    measuring: int
+    solving: int = 0
+    measuring: int = 0
+    sweeps: int = 6
     feedback: bool = True
     between_outputs: bool = False
     smooth: bool = False
@@ -32,7 +34,7 @@ class Recipe:
 RECIPES = {
     "best": Recipe(solving=128, measuring=32, between_outputs=True),
     "gptq": Recipe(solving=40, measuring=4),
-    "awq": Recipe(solving=24, measuring=0, feedback=False),
+    "awq": Recipe(solving=24, measuring=0, sweeps=0, feedback=False),
 }
 _MEASURING_FOR_BITS = 16
 
@@ -48,13 +50,17 @@ def check_options(method: str, effort: float, smooth: bool | None) -> None:
         raise ValueError("awq is smoothing, so it cannot be turned off. Use another method.")
 
 
-def recipe_for(method: str, config: Config, effort: float, is_mixed: bool) -> Recipe:
-    """Returns the method's recipe, with as much text as suits the model and the effort."""
+def recipe_for(method: str, config: Config | None, effort: float, is_mixed: bool) -> Recipe:
+    """Returns the method's recipe, with as much data as suits the model and the effort."""
     recipe = RECIPES[method]
-    share = effort * min(1.0, max(config.hidden, config.blocks[0].intermediate) / _FULL_WIDTH)
-    measuring = max(recipe.measuring, _MEASURING_FOR_BITS * is_mixed)
+    share = effort * (min(1.0, config.widest_input / _FULL_WIDTH) if config else 1)
+    # Without feedback between outputs, only a language model's first token needs measuring.
+    measuring = max(
+        recipe.measuring if config or recipe.between_outputs else 0, _MEASURING_FOR_BITS * is_mixed
+    )
     return dataclasses.replace(
         recipe,
         solving=max(2, math.ceil(share * recipe.solving)),
         measuring=math.ceil(share * measuring),
+        sweeps=math.ceil(effort * recipe.sweeps),
     )

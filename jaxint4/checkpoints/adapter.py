@@ -7,17 +7,20 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxint4.checkpoints import bases, native, structure
+from jaxint4.checkpoints import bases
 from jaxint4.checkpoints.bases import Base
 from jaxint4.checkpoints.checks import adapts
+from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.foreign import packed
-from jaxint4.checkpoints.source import Source
-from jaxint4.core.lora import LoraArray, is_lora
-from jaxint4.core.meshes import with_factors_placed
+from jaxint4.checkpoints.native import store as native
+from jaxint4.checkpoints.native import structure
+from jaxint4.core.arrays.lora import LoraArray, is_lora
 from jaxint4.core.paths import list_names
 from jaxint4.core.processes import is_leader
-from jaxint4.core.trees import map_weights, named_leaves
-from jaxint4.models.decoder import TABLES, Model
+from jaxint4.core.trees.leaves import map_weights, named_leaves
+from jaxint4.core.trees.meshes import with_factors_placed
+from jaxint4.models.decoder import Model
+from jaxint4.models.names import TABLES
 
 KIND = "adapter"
 

@@ -9,22 +9,26 @@ import dataclasses
 import hashlib
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxint4.checkpoints import native, structure, tensors
-from jaxint4.checkpoints.source import Source, locate
-from jaxint4.core.array import is_quantized
-from jaxint4.core.format import Format
-from jaxint4.core.lora import base_of
+from jaxint4.checkpoints.files import tensors
+from jaxint4.checkpoints.files.source import Source, locate
+from jaxint4.checkpoints.native import store as native
+from jaxint4.checkpoints.native import structure
+from jaxint4.core.arrays.lora import base_of
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.formats.format import Format
 from jaxint4.core.processes import is_leader
-from jaxint4.core.trees import named_leaves
+from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.core.user_folders import user_folder
 from jaxint4.models.decoder import Model
 
+_ADAPTER_FILES = native.MANIFEST, "config.json", "adapter_model.safetensors"
 _MOVED = "If it has moved, give it as the model, with this folder as the adapter."
 
 
@@ -60,12 +64,12 @@ class Base:
                         return cls(**fields | {"format": fmt and Format(**fmt)})
         raise ValueError(f"{adapter} is damaged: it does not describe its base.")
 
-    def remember(self, source: Source) -> None:
-        """Notes where a local base lies."""
+    def remember(self, source: Source, adapter: Path) -> None:
+        """Notes where a local base lies, for the adapter that has been written to a folder."""
         if source.hub_id or not is_leader():
             return
         try:
-            (note := self._note()).parent.mkdir(parents=True, exist_ok=True)
+            (note := self._note(adapter)).parent.mkdir(parents=True, exist_ok=True)
             (new := note.with_suffix(f".{os.getpid()}")).write_bytes(os.fsencode(source.folder))
             new.replace(note)
         except OSError as error:
@@ -79,7 +83,7 @@ class Base:
         """Looks where this machine last saw the base, then beside the adapter, then by its name."""
         if not self.revision:
             with contextlib.suppress(OSError):
-                if (noted := Path(os.fsdecode(self._note().read_bytes()))).is_dir():
+                if (noted := Path(os.fsdecode(self._note(adapter.folder).read_bytes()))).is_dir():
                     return locate(noted)
         return find_by_name(self.base, self.revision, adapter)
 
@@ -97,9 +101,10 @@ class Base:
     def has_files_of(self, source: Source) -> bool:
         return self.float_files is not None and self.float_files == files_digest(source)
 
-    def _note(self) -> Path:
-        key = hashlib.sha256(os.fsencode(f"{self.base}/{self.fingerprint}")).hexdigest()[:32]
-        return user_folder("state") / "bases" / key
+    def _note(self, adapter: Path) -> Path:
+        """Each adapter has its own, since two bases may differ in their config alone."""
+        contents = _digest(adapter / name for name in _ADAPTER_FILES)
+        return user_folder("state") / "bases" / contents[:32]
 
 
 def describe(model: Model, source: Source, fmt: Format | None, digest_files: bool) -> Base:
@@ -109,7 +114,7 @@ def describe(model: Model, source: Source, fmt: Format | None, digest_files: boo
 
 
 def find_by_name(name: str, revision: str | None, adapter: Source) -> Source:
-    if (beside := adapter.folder.parent / name).is_dir():
+    if (beside := adapter.folder.parent / name).is_dir() and not beside.samefile(adapter.folder):
         return locate(beside)
     try:
         return locate(name, revision=None if Path(name).is_dir() else revision)
@@ -145,6 +150,10 @@ def files_digest(source: Source) -> str:
     paths = [path for pattern in patterns for path in sorted(source.folder.glob(pattern))]
     if not source.has(native.MANIFEST):  # an index may give its shards any names
         paths += tensors.find_shards(source)
+    return _digest(paths)
+
+
+def _digest(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in filter(Path.is_file, dict.fromkeys(paths)):
         with path.open("rb") as file:

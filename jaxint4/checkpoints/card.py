@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxint4.checkpoints.source import HUB_ID, MOST_SETTINGS_BYTES
-from jaxint4.core.array import is_quantized
-from jaxint4.core.lora import base_of, is_lora
-from jaxint4.core.trees import named_leaves
+from jaxint4.checkpoints.files.source import HUB_ID, MOST_SETTINGS_BYTES
+from jaxint4.core.arrays.lora import base_of, is_lora
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.models.decoder import Model
 from jaxint4.models.files import parse_json
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint4.core import packing
-from jaxint4.core.array import QuantizedArray, is_quantized
-from jaxint4.core.lora import base_of, is_lora
-from jaxint4.core.sharding import to_host
+from jaxint4.core.arrays.lora import base_of, is_lora
+from jaxint4.core.arrays.quantized import QuantizedArray, is_quantized
+from jaxint4.core.arrays.sharding import to_host
+from jaxint4.core.formats import packing
 
 _SCALES = ("bfloat16", "float16", "float32")
 

@@ -11,17 +11,23 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxint4.checkpoints import sharded
-from jaxint4.checkpoints.names import module_name, tensor_name
-from jaxint4.checkpoints.shards import write_tensors
-from jaxint4.checkpoints.source import Source
-from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
-from jaxint4.core.array import is_quantized
-from jaxint4.core.format import Format
+from jaxint4.checkpoints.files.shards import write_tensors
+from jaxint4.checkpoints.files.source import Source
+from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.formats.format import Format
 from jaxint4.core.paths import list_names
-from jaxint4.core.trees import dequantize, named_leaves
+from jaxint4.core.trees.leaves import named_leaves
+from jaxint4.core.trees.quantizing import dequantize
 from jaxint4.models.decoder import Model
 from jaxint4.models.families import parse_config
 from jaxint4.models.files import Files
+from jaxint4.models.names import (
+    EMBEDDING,
+    HEAD,
+    module_name,
+    tensor_name,
+)
 
 # Takes a path, and optionally the format that a float weight will be given.
 Reader = Callable[..., Any]
@@ -32,8 +38,8 @@ def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
 
     Like transformers, it takes a tied table under either name, and unties two that differ.
     """
-    tensors, head, embedding = Tensors(source), *map(tensor_name, ("lm_head", "embed_tokens"))
-    stored = [name for name in tensors.shapes() if name.startswith(f"{module_name('lm_head')}.")]
+    tensors, head, embedding = Tensors(source), *map(tensor_name, (HEAD, EMBEDDING))
+    stored = [name for name in tensors.shapes() if name.startswith(f"{HEAD}.")]
     if not (stored and parse_config(files.json("config.json")).tied):
         return tensors, files
     if stored == [head] and embedding not in tensors:

@@ -6,15 +6,18 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxint4.checkpoints import card, native, swap, tensors
+from jaxint4.checkpoints import card
+from jaxint4.checkpoints.files import swap, tensors
+from jaxint4.checkpoints.files.source import matching
 from jaxint4.checkpoints.foreign import packed, peft
-from jaxint4.checkpoints.source import matching
+from jaxint4.checkpoints.native import store as native
 from jaxint4.core.processes import is_leader, wait_for_all
 from jaxint4.models import files
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _NATIVE = (native.ARRAYS, native.MANIFEST)
 _SMALL_FILES = tuple(dict.fromkeys(pattern.partition("/")[0] for pattern in files.PATTERNS))
+_LIST = ".jaxint4-files"  # the optional files that we wrote, since users add such files too
 _FOREIGN = (*tensors.PATTERNS, *packed.SIDE_FILES, peft.CONFIG, peft.WEIGHTS, peft.BASE)
 _WEIGHTS = (tensors.SINGLE, tensors.INDEX, native.MANIFEST, peft.WEIGHTS)
 
@@ -24,10 +27,20 @@ def own_entries(folder: Path) -> list[Path]:
     patterns = _NATIVE + _SMALL_FILES + _FOREIGN
     if (folder / native.MANIFEST).exists():
         patterns = _NATIVE + _SMALL_FILES * (native.kind_of(folder) != "tree")
-    entries = matching(folder, patterns)
-    entries += filter(card.is_ours, (folder / name for name in card.NAMES))
+    entries = matching(folder, (*patterns, _LIST))
+    cards = list(filter(card.is_ours, (folder / name for name in card.NAMES)))
+    if cards or (folder / native.MANIFEST).exists():
+        listed = (folder / _LIST).read_text().split("\0") if (folder / _LIST).is_file() else []
+        added = {name.partition("/")[0] for name in _optional_files(folder) if name not in listed}
+        entries = [path for path in entries if path.name not in added]
+    entries += cards
     entries.sort(key=lambda path: path.name in _WEIGHTS)
     return entries if entries and entries[-1].name in _WEIGHTS else []
+
+
+def _optional_files(folder: Path) -> list[str]:
+    paths = matching(folder, (*files.OPTIONAL, f"{files.TEMPLATES}/*"))
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
 def check_writable(folder: Path) -> None:
@@ -91,6 +104,8 @@ def _staged(folder: Path, overwrite: bool, is_model: bool) -> Iterator[None]:
             check_destination(folder, overwrite, is_model)
             (staging := swap.staging(folder)).mkdir(parents=True)
             yield
+            if optional := _optional_files(staging):
+                (staging / _LIST).write_text("\0".join(optional))
             names = ([path.name for path in own_entries(x)] for x in (folder, staging))
             swap.exchange(folder, *names)
     except OSError as error:

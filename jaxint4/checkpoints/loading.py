@@ -10,23 +10,27 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxint4.checkpoints import adapter as adapters
-from jaxint4.checkpoints import card, dense, native, tensors
+from jaxint4.checkpoints import card, dense
 from jaxint4.checkpoints.bases import Base
 from jaxint4.checkpoints.checks import is_whole
-from jaxint4.checkpoints.containers import Shapes, check_shapes, in_containers
+from jaxint4.checkpoints.files import tensors
+from jaxint4.checkpoints.files.source import Source, locate
 from jaxint4.checkpoints.foreign import packed, peft
-from jaxint4.checkpoints.native import DTYPES
-from jaxint4.checkpoints.source import Source, locate
+from jaxint4.checkpoints.native import store as native
+from jaxint4.checkpoints.native.containers import Shapes, check_shapes, in_containers
+from jaxint4.checkpoints.native.store import DTYPES
 from jaxint4.checkpoints.weights import prepare
 from jaxint4.core.checks import Location
-from jaxint4.core.format import Format
-from jaxint4.core.meshes import check_mesh, place_weight, shard, warn_of_copies
+from jaxint4.core.formats.format import Format
 from jaxint4.core.paths import Patterns, select
-from jaxint4.core.trees import map_weights, quantize
+from jaxint4.core.trees.leaves import map_weights
+from jaxint4.core.trees.meshes import check_mesh, place_weight, shard, warn_of_copies
+from jaxint4.core.trees.quantizing import quantize
 from jaxint4.data.tokenizer import Tokenizer
-from jaxint4.models.decoder import TABLES, Model, build_model, default_dtype, weight_shapes
+from jaxint4.models.decoder import Model, build_model, weight_shapes
 from jaxint4.models.families import parse_config
 from jaxint4.models.files import RESCALED, Files
+from jaxint4.models.names import TABLES
 
 _DESCRIPTIONS = native.MANIFEST, tensors.INDEX, *card.NAMES  # fetched before any weights
 
@@ -134,9 +138,8 @@ def _load_model(
             progress(len(weights), len(shapes))
     if mesh:
         warn_of_copies(weights, mesh)
-    if dtype is None:
-        saved = float_type(manifest.dtype if manifest else None)
-        dtype = default_dtype(weights["layers/0/q_proj/kernel"].dtype) if saved is None else saved
+    if dtype is None and manifest:
+        dtype = float_type(manifest.dtype)
     return build_model(config, lambda path, _: weights[path], dtype, files)
 
 

@@ -6,18 +6,19 @@ from typing import Any
 
 import jax
 
-from jaxint4.checkpoints import adapter, bases, dense, native
+from jaxint4.checkpoints import adapter, bases, dense
 from jaxint4.checkpoints import card as cards
 from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.checks import check_finite
+from jaxint4.checkpoints.files.source import Source, locate
 from jaxint4.checkpoints.folder import check_apart, check_destination, staged
 from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.loading import load_base
-from jaxint4.checkpoints.source import Source, locate
-from jaxint4.core.adapters import without_lora
+from jaxint4.checkpoints.native import store as native
+from jaxint4.core.arrays.lora import is_lora
 from jaxint4.core.checks import Location, local_path
-from jaxint4.core.lora import is_lora
-from jaxint4.core.trees import named_leaves
+from jaxint4.core.trees.adapters import without_lora
+from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.models.decoder import Model
 from jaxint4.models.families import parse_config
 
@@ -123,7 +124,7 @@ def _write_peft(model: Model, staging: Path, folder: Path, base: Source | None) 
             "written with the adapter."
         )
     peft.write(model, staging, known)
-    known.remember(base)
+    known.remember(base, staging)
     return []
 
 
@@ -160,7 +161,7 @@ def write_adapter(
         check_finite(leaf.names[0], leaf.value)
     with staged(folder.absolute(), overwrite) as staging:
         adapter.write(model, staging, base)
-    base.remember(source)
+    base.remember(source, folder)
 
 
 def check_layout(layout: str) -> None:

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 
-from jaxint4.checkpoints.names import tensor_name
-from jaxint4.checkpoints.tensors import Tensors
-from jaxint4.core import sharding
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.format import Format
-from jaxint4.core.meshes import matrix_spec, split_for
-from jaxint4.core.packing import default_layout
+from jaxint4.checkpoints.files.tensors import Tensors
+from jaxint4.core.arrays import sharding
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.core.formats.format import Format
+from jaxint4.core.formats.packing import default_layout
+from jaxint4.core.trees.meshes import matrix_spec, split_for
+from jaxint4.models.names import tensor_name
 
 
 class Piece(NamedTuple):

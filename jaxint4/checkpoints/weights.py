@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxint4.checkpoints.checks import check_finite
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.format import Format
-from jaxint4.core.lora import LoraArray
-from jaxint4.core.nearest import quantize_array
-from jaxint4.models.decoder import TABLES
+from jaxint4.core.arrays.lora import LoraArray
+from jaxint4.core.arrays.nearest import quantize_array
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.core.formats.format import Format
+from jaxint4.models.names import TABLES
 
 
 def prepare(path: str, weight: Any, dtype: np.dtype | None, fmt: Format | None) -> Any:

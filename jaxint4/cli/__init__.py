@@ -10,16 +10,16 @@ from typing import Any, NoReturn
 import jax
 import typer
 
-from jaxint4.cli.chat import chat
+from jaxint4.cli.commands.chat import chat
+from jaxint4.cli.commands.convert import convert
+from jaxint4.cli.commands.evaluate import evaluate
+from jaxint4.cli.commands.finetune import finetune
+from jaxint4.cli.commands.generate import generate
+from jaxint4.cli.commands.merge import merge
+from jaxint4.cli.commands.preview import preview
+from jaxint4.cli.commands.quantize import quantize
+from jaxint4.cli.commands.summary import summary
 from jaxint4.cli.console import note
-from jaxint4.cli.convert import convert
-from jaxint4.cli.evaluate import evaluate
-from jaxint4.cli.finetune import finetune
-from jaxint4.cli.generate import generate
-from jaxint4.cli.merge import merge
-from jaxint4.cli.preview import preview
-from jaxint4.cli.quantize import quantize
-from jaxint4.cli.summary import summary
 from jaxint4.core.user_folders import user_folder
 
 app = typer.Typer(

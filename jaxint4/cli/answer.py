@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from jaxint4.cli.console import note, show, show_json
-from jaxint4.core.activations import with_activations
 from jaxint4.core.checks import local_path
+from jaxint4.core.trees.activations import with_activations
 from jaxint4.data.chat.messages import conversation, from_json
 from jaxint4.data.readers.text_files import read_lines
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.generation.decoding import LONGEST_BURST
 from jaxint4.generation.generate import generate_tokens
-from jaxint4.models.cache import CacheType
 from jaxint4.models.decoder import Model
+from jaxint4.ops.attention.cache import CacheType
 
 Cache = Annotated[
     CacheType | None,

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 from typer import Option
 
-from jaxint4.core.meshes import make_mesh
+from jaxint4.core.trees.meshes import make_mesh
 
 MeshSizes = Annotated[
     str | None,

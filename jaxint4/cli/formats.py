@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxint4.core import format as formats
-from jaxint4.core.format import Format
+from jaxint4.core.formats import format as formats
+from jaxint4.core.formats.format import Format
 
 INT8_HEAD = Format("int8", 64, symmetric=True)
 ROTATION = 64  # as many inputs as share a scale when they are rounded

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.loading import load
-from jaxint4.checkpoints.source import Source
 from jaxint4.cli.console import progress_bar
 from jaxint4.data.examples import MAX_LENGTH
 from jaxint4.models.decoder import Model

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxint4.core.checks import check_count
-from jaxint4.core.packing import default_platform
+from jaxint4.core.platform import default_platform
 from jaxint4.data.encoding import Example
 
 Batch = dict[str, np.ndarray]

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxint4.core.sharding import place, replicated
-from jaxint4.generation.prefill import Memory, Prompts, grown, is_compute_bound, read_batch
+from jaxint4.core.arrays.sharding import place, replicated
+from jaxint4.generation.prefill import LONGEST_BURST, Memory, Prompts, is_compute_bound
 from jaxint4.generation.sampling import NOT_FINITE, Draw, Sampler
-from jaxint4.models.cache import cache_type, replacing, slots_for, take_rows
+from jaxint4.generation.states import only_rows
 from jaxint4.models.decoder import Cache, Model
+from jaxint4.ops.attention.cache import cache_type, slots_for
 
-LONGEST_BURST = 8
 _BURST_BYTES = 1 << 31  # of weights, times rows: some 50 ms on one core
 _FIRST_ROOM = 256  # new tokens that the cache has room for before it grows
 
@@ -54,7 +54,7 @@ def decode(
             last = held.read(model, prompts[0], size, dtype)
         else:  # a batch has a cache of its own, and needs the memory only to read its prompts
             used, held = held, Memory()
-            last, held.cache = read_batch(model, prompts, size, dtype, used)
+            last = held.read_batch(model, prompts, size, dtype, used)
             del used
             stack.close()
         batch = _Batch(model, prompts, held, sampler.with_key(key), model.logits(last), stops)
@@ -107,9 +107,7 @@ class _Batch:
         if 0 < 2 * len(wanted) <= len(self.rows) and is_compute_bound(self._model):
             finished_last = np.argsort(~np.isin(self.rows, list(wanted)), stable=True)
             kept = finished_last[: 1 << (len(wanted) - 1).bit_length()]
-            self._memory.cache = tuple(
-                replacing(layer, take_rows(layer, kept)) for layer in self._memory.cache
-            )
+            self._memory.cache = only_rows(self._memory.cache, kept)
             self.tokens = jnp.asarray(np.asarray(self.tokens)[kept])
             self._positions = jnp.asarray(np.asarray(self._positions)[kept])
             self.rows, self.burst = self.rows[kept], 1
@@ -118,7 +116,7 @@ class _Batch:
         """Takes `run` steps, and returns the tokens that they make."""
         # The cache is donated, so an interruption must leave none in the memory.
         cache, self._memory.cache = self._memory.cache, ()
-        cache = grown(self._model, cache, slots)
+        cache = self._memory.with_room(cache, slots)
         operands = self._tree, self._leaves, self.tokens, self._positions, cache
         if self.burst > 1:
             _, made, self.tokens, self._positions, cache = _burst(

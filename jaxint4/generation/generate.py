@@ -12,8 +12,8 @@ from jaxint4.data.tokenizer import Tokenizer, listed_stop_ids
 from jaxint4.generation.decoding import decode
 from jaxint4.generation.prefill import Memory
 from jaxint4.generation.sampling import Sampler
-from jaxint4.models.cache import CacheType, cache_type
 from jaxint4.models.decoder import Model
+from jaxint4.ops.attention.cache import CacheType, cache_type
 
 Prompt = str | Messages | Conversation
 _SPARE_TOKENS = 512  # a batch's longest prompt has at most twice its shortest's tokens, and these

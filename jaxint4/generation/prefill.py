@@ -5,17 +5,20 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxint4.core.packing import default_platform
-from jaxint4.models.cache import insert, replacing, slots_for
+from jaxint4.core.platform import default_platform
+from jaxint4.generation.states import grown, with_row
 from jaxint4.models.decoder import Cache, Model
+from jaxint4.ops.attention.cache import slots_for
 
 Prompts = Sequence[Sequence[int]]
+LONGEST_BURST = 8  # decoding steps in one call
 _HANDOVER = threading.RLock()  # an abandoned stream returns its cache whenever it is collected
 
 
@@ -29,7 +32,9 @@ class Memory:
 
     tokens: list[int] = dataclasses.field(default_factory=list, init=False)
     cache: Cache = dataclasses.field(default=(), init=False)
-    _model: Model | None = dataclasses.field(default=None, init=False)
+    slots: int = dataclasses.field(default=0, init=False)
+    _owner: tuple[Model | None, Any] = dataclasses.field(default=(None, None), init=False)
+    _written: int = dataclasses.field(default=0, init=False)  # the most tokens it has ever held
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator["Memory"]:
@@ -47,37 +52,52 @@ class Memory:
         """Makes the cache hold the prompt, and returns the state [1, hidden] that follows it."""
         # Until the prompt is read the cache is donated, so an interruption must leave none here.
         cache, tokens, self.cache, self.tokens = self.cache, self.tokens, (), []
-        if not cache or model is not self._model or cache[0].keys.dtype != dtype:
-            cache, tokens = model.empty_cache(1, slots, dtype), []
-        # The last token runs again whatever happens, for its state.
+        # The last token always runs again, since its hidden state is needed.
         matches = (a == b for a, b in zip(tokens, prompt[:-1], strict=False))
         known = len(list(itertools.takewhile(bool, matches)))
-        last, self.cache = prefill(model, [prompt], grown(model, cache, slots), known)
-        self.tokens, self._model = list(prompt), model
+        # Decoding may have run up to two bursts past the last token that anyone read.
+        self._written = max(self._written, len(tokens) + 2 * LONGEST_BURST)
+        if not (cache and self._owner == (model, dtype) and model.can_rewind(self._written, known)):
+            del cache
+            cache, known = model.empty_cache(1, slots, dtype), 0
+            self.slots, self._owner, self._written = slots, (model, dtype), 0
+        last, self.cache = prefill(model, [prompt], self.with_room(cache, slots), known)
+        self.tokens = list(prompt)
         return last
 
+    def read_batch(
+        self, model: Model, prompts: Prompts, slots: int, dtype: np.dtype, single: "Memory"
+    ) -> Array:
+        """As `read`, for a new batch. `single` may be used to read its prompts one at a time."""
+        self.slots, self._owner = slots, (model, dtype)
+        cache, lengths = model.empty_cache(len(prompts), slots, dtype), list(map(len, prompts))
+        padded = len(prompts) * sum(chunk_sizes(max(lengths)))
+        if not is_compute_bound(model) and padded <= 2 * sum(sum(chunk_sizes(n)) for n in lengths):
+            last, self.cache = prefill(model, prompts, cache)
+            return last
+        # One at a time there is no padding, and no shape to compile for each size of batch. In
+        # sorted order, each prompt follows the one that it shares the longest prefix with.
+        states = {}
+        for row in sorted(range(len(prompts)), key=lambda row: list(prompts[row])):
+            states[row] = single.read(model, prompts[row], slots_for(max(lengths)), dtype)
+            cache = with_row(cache, single.cache, row)
+        self.cache = cache
+        return jnp.concatenate([states[row] for row in range(len(prompts))])
 
-def read_batch(
-    model: Model, prompts: Prompts, slots: int, dtype: np.dtype, memory: Memory
-) -> tuple[Array, Cache]:
-    """Returns the states [batch, hidden] that follow the prompts, and a new cache of them."""
-    cache, lengths = model.empty_cache(len(prompts), slots, dtype), list(map(len, prompts))
-    padded = len(prompts) * sum(chunk_sizes(max(lengths)))
-    if not is_compute_bound(model) and padded <= 2 * sum(sum(chunk_sizes(n)) for n in lengths):
-        return prefill(model, prompts, cache)
-    # One at a time there is no padding, no shape to compile for each size of batch, and in sorted
-    # order each prompt follows the one that it shares the most with.
-    states = {}
-    for row in sorted(range(len(prompts)), key=lambda row: list(prompts[row])):
-        states[row] = memory.read(model, prompts[row], slots_for(max(lengths)), dtype)
-        cache = tuple(insert(*layers, row) for layers in zip(cache, memory.cache, strict=True))
-    return jnp.concatenate([states[row] for row in range(len(prompts))]), cache
+    def with_room(self, cache: Cache, slots: int) -> Cache:
+        """Returns this memory's cache, which the caller has taken out, with at least `slots`."""
+        model, dtype = self._owner
+        if slots <= self.slots or model is None:
+            return cache
+        self.slots = slots
+        return grown(model, cache, slots, dtype)
 
 
 def prefill(model: Model, prompts: Prompts, cache: Cache, start: int = 0) -> tuple[Array, Cache]:
     """Fills the cache from `start`, and returns the states [batch, hidden] after each prompt.
 
-    Short prompts are padded on the right. Later tokens overwrite the padding before they see it.
+    Short prompts are padded on the right. All of a row's padding goes to the one position after its
+    prompt, which the next token overwrites.
     """
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     sizes = chunk_sizes(int(lengths.max()) - start)
@@ -88,21 +108,11 @@ def prefill(model: Model, prompts: Prompts, cache: Cache, start: int = 0) -> tup
     last = jnp.asarray(np.zeros((len(prompts), model.config.hidden), model.dtype))
     for size in sizes:
         tokens = padded[:, start : start + size]
-        positions = np.broadcast_to(np.arange(start, start + size, dtype=np.int32), tokens.shape)
+        positions = np.minimum(np.arange(start, start + size, dtype=np.int32), lengths[:, None])
         hidden, cache = model.step(jnp.asarray(tokens), jnp.asarray(positions), cache)
         last = _pick(last, hidden, lengths - 1 - start)
         start += size
     return last, cache
-
-
-def grown(model: Model, cache: Cache, slots: int) -> Cache:
-    """Returns the cache with at least so many slots."""
-    if cache[0].slots >= slots:
-        return cache
-    return tuple(
-        replacing(old, insert(block.empty_cache(len(old.keys), slots, old.keys.dtype), old, 0))
-        for block, old in zip(model.layers, cache, strict=True)
-    )
 
 
 def chunk_sizes(length: int) -> list[int]:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxint4.core.arrays.sharding import replicated
 from jaxint4.core.checks import check_count
-from jaxint4.core.sharding import replicated
 
 NOT_FINITE = -1  # the token for a row whose logits hold NaN or infinity
 # (float32[rows, vocab], step) -> int32[rows]. Given `rows` and `count=` too, those rows of a batch

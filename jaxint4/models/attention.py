@@ -1,63 +1,80 @@
-"""Causal grouped-query attention, over whole sequences and over a cache, by the best kernel.
+"""The attention stage: grouped-query attention with rotary positions."""
 
-Both functions take queries, keys and values as the projections leave them, [batch, time, heads,
-head_dim], and apply the rotary embedding themselves.
-"""
-
-import functools
+import dataclasses
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from jaxint4.core.packing import default_platform
-from jaxint4.models import xla_attention
-from jaxint4.models.cache import LayerCache
-from jaxint4.models.config import Attention
+from jaxint4.models.layers import project
+from jaxint4.models.stage import Context, Site, Stage, Stream, Weights
+from jaxint4.ops.attention.api import attend, attend_cached, empty_cache
+from jaxint4.ops.attention.cache import LayerCache, can_rewind
+from jaxint4.ops.attention.config import Attention
+
+QKV = ("q_proj", "k_proj", "v_proj")
+LINEARS = (*QKV, "o_proj")
+NORMS = ("q_norm", "k_norm")
 
 
-def attend_cached(
-    q: Array, k: Array, v: Array, positions: Array, cache: LayerCache, config: Attention
-) -> tuple[Array, LayerCache]:
-    """Writes the new tokens to the cache, and attends to every slot up to each one's position.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SelfAttention(Stage):
+    """Its state is a KV cache.
 
-    Args:
-        positions: int32[batch, time]. Tokens past the last slot are not written.
-
-    Returns:
-        [batch, time, heads * head_dim], and the cache. The cost follows the largest position.
+    Attributes:
+        qk_norm: Normalize each head's queries and keys.
     """
-    portable = functools.partial(xla_attention.attend_cached, config=config)
-    operands = q, k, v, positions, cache
-    # LLVM and Pallas each add to start-up, and are of no use on other platforms.
-    if default_platform() == "cpu":
-        from jaxint4.models import cpu_attention
 
-        if cpu_attention.is_available(q.dtype):
-            on_cpu = functools.partial(cpu_attention.attend, config=config)
-            return lax.platform_dependent(*operands, cpu=on_cpu, default=portable)
-    elif default_platform() == "gpu":
-        from jaxint4.models import gpu_attention
+    attention: Attention
+    input_norm: str | None = "input_layernorm"
+    qk_norm: bool = False
 
-        def on_gpu(
-            q: Array, k: Array, v: Array, at: Array, held: LayerCache
-        ) -> tuple[Array, LayerCache]:
-            mixed, keys, values = gpu_attention.attend(q, k, v, at, held.keys, held.values, config)
-            return mixed, LayerCache(keys, values)
+    def branch(
+        self, weights: Weights, x: Stream, context: Context, state: LayerCache | None
+    ) -> tuple[Stream, LayerCache | None]:
+        q, k, v = (
+            y.reshape(*y.shape[:2], -1, self.attention.head_dim)
+            for y in project(x, *(weights[name] for name in QKV))
+        )
+        if self.qk_norm:
+            q, k = self.norm(q, weights["q_norm"]), self.norm(k, weights["k_norm"])
+        if state is None:
+            return weights["o_proj"](attend(q, k, v, *context, self.attention)), None
+        if state.is_quantized and self.qk_norm:
+            balance = self._key_balance(weights).astype(q.dtype)
+            q, k = q * balance, k / balance
+        mixed, state = attend_cached(q, k, v, context.positions, state, self.attention)
+        return weights["o_proj"](mixed), state
 
-        if gpu_attention.is_available(q, cache, config, portable):
-            return lax.platform_dependent(*operands, cuda=on_gpu, default=portable)
-    return portable(*operands)
+    def sites(self) -> tuple[Site, ...]:
+        config = self.attention
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        widths = tuple(zip(QKV, (queries, keys, keys), strict=True))
+        output = (("o_proj", self.hidden),)
+        return (
+            Site(self.hidden, widths, self.input_norm),
+            Site(queries, output, "v_proj", queries // keys, config.head_dim, joins_stream=True),
+        )
 
+    def inner_norms(self) -> dict[str, int]:
+        return dict.fromkeys(NORMS if self.qk_norm else (), self.attention.head_dim)
 
-def attend(
-    q: Array, k: Array, v: Array, positions: Array, segments: Array | None, config: Attention
-) -> Array:
-    """Attends within each row, and within each of its `segments`, in memory linear in time."""
-    q, k = config.rope(q, positions), config.rope(k, positions)
-    if default_platform() == "cpu":
-        from jaxint4.models.cpu_attention import is_available, packed
+    def init_state(
+        self, weights: Weights, batch: int, slots: int, dtype: DTypeLike, mesh: Mesh | None
+    ) -> LayerCache:
+        key_bias = None if self.qk_norm else weights["k_proj"].bias
+        return empty_cache(self.attention, batch, slots, dtype, key_bias, mesh)
 
-        if is_available(q.dtype):
-            segments = jnp.zeros(q.shape[:2], jnp.int32) if segments is None else segments
-            return packed.attend(q, k, v, segments, config)
-    return xla_attention.attend(q, k, v, segments, config)
+    def can_rewind(self, written: int, kept: int) -> bool:
+        return can_rewind(self.attention, written, kept)
+
+    def _key_balance(self, weights: Weights) -> Array:
+        """Powers of two that move half of each outlier in the keys' norm over to the queries.
+
+        The two channels that RoPE rotates together get one factor, so scores stay as they were.
+        """
+        gains = (self.norm.gain(weights[name]) for name in NORMS)
+        q, k = (jnp.log2(jnp.hypot(*jnp.split(gain, 2)) + 1e-6) for gain in gains)
+        exponents = jnp.clip(jnp.round((k - q - (k - q).mean()) / 2), -5, 5).astype(jnp.int32)
+        return jnp.tile(jnp.ldexp(jnp.float32(1), exponents), 2)

@@ -12,23 +12,25 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.format import Format
-from jaxint4.core.lora import LoraArray
-from jaxint4.core.nearest import quantize_array
-from jaxint4.core.packing import default_platform
-from jaxint4.core.sharding import by_sequence, placed_mesh
-from jaxint4.models.block import Block, Linear, rms_norm
-from jaxint4.models.cache import LayerCache, cache_type
+from jaxint4.core.arrays.lora import LoraArray
+from jaxint4.core.arrays.nearest import quantize_array
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.core.arrays.sharding import by_sequence, placed_mesh
+from jaxint4.core.formats.format import Format
+from jaxint4.core.platform import default_platform
+from jaxint4.models.block import Block, build_block
 from jaxint4.models.config import Config
 from jaxint4.models.files import Files
-from jaxint4.ops.matmul import matmul
-from jaxint4.ops.product import Weight
+from jaxint4.models.layers import Norm
+from jaxint4.models.names import EMBEDDING, HEAD, TABLES, path_in
+from jaxint4.models.stage import Context
+from jaxint4.ops.attention.cache import cache_type
+from jaxint4.ops.matmul.api import matmul
+from jaxint4.ops.matmul.product import Weight
 
-Cache = tuple[LayerCache, ...]
-TABLES = ("embed_tokens", "lm_head")
+# For each block, the state of each of its stages.
+Cache = tuple[tuple[Any, ...], ...]
 _STATIC = {"static": True}
-_rms_norm = jax.jit(rms_norm, static_argnames="norm")
 
 
 @jax.tree_util.register_dataclass
@@ -72,6 +74,11 @@ class Model:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
     @property
+    def weight_dtype(self) -> np.dtype:
+        """The type of the linear layers' weights, or the type that they had before quantizing."""
+        return next(iter(self.layers[0].kernels.values())).dtype
+
+    @property
     def mesh(self) -> Mesh | None:
         """What the weights are spread over; None on one device, and under `jit`."""
         return placed_mesh(self.norm)
@@ -101,36 +108,54 @@ class Model:
             self.check_length(tokens.shape[1], "The input")
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         run = jax.checkpoint(Block.__call__) if remat else Block.__call__
-        x = self.embed(tokens)
+        x, context = self.embed(tokens), Context(positions, segments)
         for block in self.layers:
             if cache is None:
-                x = run(block, x, positions, segments)
+                x = run(block, x, context)
             else:
-                empty = block.empty_cache(len(tokens), tokens.shape[1], cache_type(cache))
-                x, _ = block.step(x, positions, empty)
+                empty = block.init_state(len(tokens), tokens.shape[1], cache_type(cache))
+                x, _ = block.step(x, context, empty)
         return self.final_norm(x)
 
     def step(self, tokens: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
         """Like `hidden`, for tokens that follow those in the cache, which is donated."""
         x, written = self.embed(tokens), []
         for block, layer in zip(self.layers, cache, strict=True):
-            x, layer = block.step(x, positions, layer)
+            x, layer = block.step(x, Context(positions), layer)
             written.append(layer)
         return self.final_norm(x), tuple(written)
 
     def empty_cache(self, batch: int, slots: int, cache: DTypeLike | None = None) -> Cache:
         """`cache` is "int8" or a float type; by default, that of the activations."""
         dtype = self.dtype if cache is None else cache_type(cache)
-        return tuple(block.empty_cache(batch, slots, dtype) for block in self.layers)
+        return tuple(block.init_state(batch, slots, dtype) for block in self.layers)
+
+    def cache_bytes(self, batch: int, slots: int, cache: DTypeLike | None = None) -> int:
+        dtype = self.dtype if cache is None else cache_type(cache)
+        sizes = dict[Any, int]()
+        for block in self.layers:
+            if block.stages not in sizes:
+                empty = functools.partial(Block.init_state, batch=batch, slots=slots, dtype=dtype)
+                leaves = jax.tree.leaves(jax.eval_shape(empty, block))
+                sizes[block.stages] = sum(x.size * x.dtype.itemsize for x in leaves)
+        return sum(sizes[stages] for stages in self.config.blocks)
+
+    def can_rewind(self, written: int, kept: int) -> bool:
+        """Whether a cache that has seen `written` tokens can continue after the first `kept`."""
+        return all(x.can_rewind(written, kept) for stages in self.config.blocks for x in stages)
 
     def embed(self, tokens: Array) -> Array:
         return _look_up(self.embed_tokens, tokens, self.config.embedding_scale, self.dtype)
 
     def final_norm(self, x: Array) -> Array:
-        return _rms_norm(x, self.norm, self.config.blocks[-1].norm)
+        """Includes any scale on the logits, so that they are a plain product with the head."""
+        return _final_norm(x, self.norm, self.config.blocks[-1][-1].norm, self.config.logit_scale)
 
     def logits(self, hidden: Array) -> Array:
         return matmul(hidden, self.head, transpose=True, out_dtype=jnp.float32)
+
+    def with_blocks(self, blocks: Any) -> "Model":
+        return dataclasses.replace(self, layers=blocks)
 
     def untied(self) -> "Model":
         """Returns the same model with a head of its own, which can then change alone."""
@@ -177,31 +202,30 @@ class Model:
 def build_model(
     config: Config,
     weight: Callable[[str, tuple[int, ...]], Any],
-    dtype: DTypeLike,
+    dtype: DTypeLike | None = None,
     files: Files | None = None,
 ) -> Model:
-    """Assembles a model, asking for each weight in turn as `weight(path, shape)`."""
+    """Assembles a model, asking for each weight in turn as `weight(path, shape)`.
+
+    Without `dtype`, the activations take the default type for those weights.
+    """
 
     def block(index: int) -> Block:
-        settings, parts = config.blocks[index], dict[str, Any]()
-        for name, shape in settings.linear_shapes().items():
-            path = f"layers/{index}/{name}"
-            bias = weight(f"{path}/bias", shape[1:]) if name in settings.biases else None
-            parts[name] = Linear(weight(f"{path}/kernel", shape), bias)
-        widths = settings.norm_widths().items()
-        norms = {name: weight(f"layers/{index}/{name}", (width,)) for name, width in widths}
-        return Block(settings, **parts, **norms)
+        return build_block(config.blocks[index], lambda x, shape: weight(path_in(index, x), shape))
 
     table = (config.vocab, config.hidden)
-    return Model(
-        weight("embed_tokens", table),
+    model = Model(
+        weight(EMBEDDING, table),
         tuple(map(block, range(len(config.blocks)))),
         weight("norm", table[1:]),
-        None if config.tied else weight("lm_head", table),
+        None if config.tied else weight(HEAD, table),
         config,
-        np.dtype(dtype),
+        np.dtype(np.float32 if dtype is None else dtype),
         files or Files(),
     )
+    if dtype is None:
+        return dataclasses.replace(model, dtype=default_dtype(model.weight_dtype))
+    return model
 
 
 def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -223,3 +247,8 @@ def _look_up(table: Weight, tokens: Array, scale: float, dtype: np.dtype) -> Arr
     rows = table.take(tokens) if isinstance(table, QuantizedArray | LoraArray) else table[tokens]
     known = (tokens >= 0) & (tokens < table.shape[0])
     return by_sequence(jnp.where(known[..., None], rows.astype(dtype) * scale, jnp.nan))
+
+
+@functools.partial(jax.jit, static_argnames=("norm", "scale"))
+def _final_norm(x: Array, weight: Array, norm: Norm, scale: float) -> Array:
+    return norm(x, weight) * scale

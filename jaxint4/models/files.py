@@ -9,19 +9,14 @@ from typing import Any
 
 TEMPLATES = "additional_chat_templates"
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja")
-# Other tools read some that we do not: llama.cpp's converter needs tokenizer.model.
-VOCABULARIES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer.model.v[0-9]*",
-    "tekken.json",
-    "vocab.json",
-    "merges.txt",
+# Only some models have these. Most are for other tools: llama.cpp needs tokenizer.model.
+OPTIONAL = (
+    *("tokenizer.model", "tokenizer.model.v[0-9]", "tekken.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", *CHAT_TEMPLATES[1:]),
 )
 TOKENIZER = (
-    *VOCABULARIES,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *CHAT_TEMPLATES,
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", CHAT_TEMPLATES[0]),
+    *OPTIONAL,
 )
 PATTERNS = ("config.json", "generation_config.json", *TOKENIZER)
 # In config.json: awq or smoothing has moved factors between the weights of neighbouring layers.

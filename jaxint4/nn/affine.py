@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.lora import LoraArray, is_lora
-from jaxint4.ops.matmul import matmul
+from jaxint4.core.arrays.lora import LoraArray, is_lora
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.ops.matmul.api import matmul
 
 
 def affine(

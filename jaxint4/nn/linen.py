@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
-from jaxint4.core.array import QuantizedArray, is_quantized
-from jaxint4.core.format import INT4, Format
-from jaxint4.core.lora import base_of
-from jaxint4.core.nearest import quantize_array
-from jaxint4.core.stand_in import tracing
-from jaxint4.core.variables import is_box, unbox
+from jaxint4.core.arrays.lora import base_of
+from jaxint4.core.arrays.nearest import quantize_array
+from jaxint4.core.arrays.quantized import QuantizedArray, is_quantized
+from jaxint4.core.arrays.stand_in import tracing
+from jaxint4.core.formats.format import INT4, Format
+from jaxint4.core.trees.variables import is_box, unbox
 from jaxint4.nn.affine import affine, refuse_dot_general
 
 __all__ = ["FROZEN", "Int4Dense", "freeze"]

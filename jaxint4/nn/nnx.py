@@ -7,11 +7,11 @@ import jax
 from flax import nnx
 from jax import Array
 
-from jaxint4.core.array import is_quantized
-from jaxint4.core.format import INT4, Format
-from jaxint4.core.lora import base_of
-from jaxint4.core.nearest import quantize_array
-from jaxint4.core.variables import Frozen, rebox
+from jaxint4.core.arrays.lora import base_of
+from jaxint4.core.arrays.nearest import quantize_array
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.formats.format import INT4, Format
+from jaxint4.core.trees.variables import Frozen, rebox
 from jaxint4.nn.affine import affine, refuse_dot_general
 
 

@@ -1,1 +1,1 @@
-"""Products with quantized weights, and the kernels behind them."""
+"""The matrix product and attention, and the kernels behind them."""

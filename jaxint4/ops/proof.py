@@ -5,20 +5,11 @@ first runs once beside the XLA path, on random operands.
 """
 
 import concurrent.futures
-import dataclasses
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.nearest import quantize_array
-from jaxint4.ops import xla
-from jaxint4.ops.product import Product
 
 # Each `Device.device_kind` that `benchmarks/gpu` or `benchmarks/tpu` has passed on, with the
 # version of JAX, since that is the kernels' compiler.
@@ -29,7 +20,7 @@ _verdicts: dict[Hashable, str | None] = {}
 
 
 def objection(
-    device: Any, configuration: Hashable, trial: Callable[[], tuple[Any, Any]]
+    device: Any, configuration: Hashable, trial: Callable[[], tuple[Any, Any]], is_new: bool = False
 ) -> str | None:
     """Returns why a kernel must not run on this device, or None if it may.
 
@@ -37,8 +28,9 @@ def objection(
         device: Where it would run; None when it is only being lowered.
         configuration: Everything that its machine code depends on.
         trial: Runs it, and returns its results and the XLA path's.
+        is_new: The configuration has never run on a device, not even on the proven ones.
     """
-    if device is None or (device.device_kind, jax.__version__) in PROVEN_DEVICES:
+    if device is None or (not is_new and (device.device_kind, jax.__version__) in PROVEN_DEVICES):
         return None
     key = device.device_kind, configuration
     if key not in _verdicts:
@@ -46,36 +38,6 @@ def objection(
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             _verdicts[key] = pool.submit(_judge, device, trial).result()
     return _verdicts[key]
-
-
-def product_objection(
-    device: Any,
-    x: Array,
-    weights: tuple[QuantizedArray, ...],
-    product: Product,
-    plan: Any,
-    run: Callable[..., Array],
-) -> str | None:
-    """`objection` for a GPU's or a TPU's plan, which `run(x, weights, product, plan)` follows."""
-    # A few blocks of rows show all that many would, and keep the trial small.
-    rows = min(x.shape[0], 2 * plan.rows + x.shape[0] % plan.rows)
-    plan = dataclasses.replace(plan, problem=plan.problem._replace(rows=rows))
-
-    def trial() -> tuple[Array, Array]:
-        sample = jax.random.normal(jax.random.key(0), (rows, x.shape[1]), x.dtype)
-        others = tuple(_random_like(weight, seed) for seed, weight in enumerate(weights, 1))
-        fused = jax.jit(functools.partial(run, product=product, plan=plan))
-        portable = jax.jit(functools.partial(xla.multiply, product=product, by_panel=False))
-        return fused(sample, others), portable(sample, others)
-
-    return objection(device, plan, trial)
-
-
-def _random_like(weight: QuantizedArray, seed: int) -> QuantizedArray:
-    """A weight for a trial, with this one's shape, format and type of scales."""
-    dense = jax.random.normal(jax.random.key(seed), (weight.inputs, weight.outputs), jnp.bfloat16)
-    other = quantize_array(dense / 64, weight.format)
-    return dataclasses.replace(other, scales=other.scales.astype(weight.scales.dtype))
 
 
 def _judge(device: Any, trial: Callable[[], tuple[Any, Any]]) -> str | None:

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from jaxint4.core.checks import local_path
-from jaxint4.core.format import INT4, Format
+from jaxint4.core.formats.format import INT4, Format
 from jaxint4.reports import plots
-from jaxint4.reports.bits import Bits
-from jaxint4.reports.diagnosis import diagnose
-from jaxint4.reports.findings import Diagnosis
+from jaxint4.reports.diagnosis.api import diagnose
+from jaxint4.reports.diagnosis.findings import Diagnosis
 from jaxint4.reports.plots.layers import has_depth
 from jaxint4.reports.plots.style import short_name
-from jaxint4.reports.summary import Summary, summary
-from jaxint4.reports.summary_text import budget_rows, layer_rows, reasons_of
+from jaxint4.reports.summary.api import Summary, summary
+from jaxint4.reports.summary.bits import Bits
+from jaxint4.reports.summary.text import budget_rows, layer_rows, reasons_of
 from jaxint4.reports.text import printable, size
 
 _SUFFIXES = (".html", ".htm")

@@ -60,9 +60,13 @@ class _Share(NamedTuple):
     stride: int
     steps: Array
     has_token: Array
+    ring: int | None
+
+    def slot(self, position: Array) -> Array:
+        return lax.rem(position, self.ring) if self.ring else position
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "target"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "is_ring", "target"))
 def attend(
     q: Array,
     k: Array,
@@ -75,6 +79,7 @@ def attend(
     *,
     scale: float,
     window: int | None,
+    is_ring: bool,
     target: Target,
 ) -> tuple[Array, Array, Array]:
     """Returns the attended values, shaped like q, and the keys and values with the token added.
@@ -90,6 +95,7 @@ def attend(
         values: Likewise.
         scale: What scores are multiplied by.
         window: How many positions the token sees, itself included.
+        is_ring: Position p lies in slot p modulo the count of slots.
         target: The device to compile for.
     """
     batch, kv_heads, group, dim = q.shape
@@ -108,7 +114,7 @@ def attend(
         let_next_kernel_start(target)
         overhanging = pl.ds(0 * part, ROWS)  # Pallas allows that only from a traced start
         plgpu.copy_gmem_to_smem(token.q.at[row, head, overhanging], memory.q, memory.q_ready)
-        share = _share(token.positions[row], part, parts, keys.shape[2], window)
+        share = _share(token.positions[row], part, parts, keys.shape[2], window, is_ring)
         for step in range(_STAGES):
             _fetch(own_caches, memory, share, step)
 
@@ -120,10 +126,10 @@ def attend(
         sums = peak, total, _spread(value, 1, dim)
         peak, total, mixed = lax.fori_loop(0, share.steps, add, sums)
 
-        @pl.when(share.has_token & (share.position < keys.shape[2]))
+        @pl.when(share.has_token & (share.slot(share.position) < keys.shape[2]))
         def _() -> None:
             for cache, new in zip(own_caches, (key, value), strict=True):
-                store(cache.at[share.position], new.astype(q.dtype))
+                store(cache.at[share.slot(share.position)], new.astype(q.dtype))
 
         memory.q[...] = (mixed * _spread(1 / total, 0, dim)).astype(q.dtype)
         memory.log_weights[...] = _spread(peak + jnp.log(total), 0, _WEIGHT_COLUMNS)
@@ -158,22 +164,24 @@ def attend(
     return merged, jax.freeze(caches[0]), jax.freeze(caches[1])
 
 
-def _share(position: Array, part: Array, parts: int, slots: int, window: int | None) -> _Share:
+def _share(
+    position: Array, part: Array, parts: int, slots: int, window: int | None, is_ring: bool
+) -> _Share:
     oldest = jnp.maximum(position + 1 - window, 0) if window else jnp.int32(0)
     first = lax.div(oldest, SLOTS) + part
-    last = lax.div(jnp.minimum(position, slots - 1), SLOTS)
+    last = lax.div(position if is_ring else jnp.minimum(position, slots - 1), SLOTS)
     steps = lax.div(last - first + parts, parts)
     has_token = (steps > 0) & (first + (steps - 1) * parts == last)
-    return _Share(position, oldest, first * SLOTS, parts * SLOTS, steps, has_token)
+    return _Share(
+        position, oldest, first * SLOTS, parts * SLOTS, steps, has_token, slots if is_ring else None
+    )
 
 
 def _fetch(caches: list[Any], memory: _Memory, share: _Share, step: Array | int) -> None:
     @pl.when(step < share.steps)
     def _() -> None:
-        stage, slots = (
-            step & (_STAGES - 1),
-            pl.ds(pl.multiple_of(share.start + step * share.stride, SLOTS), SLOTS),
-        )
+        stage, first = step & (_STAGES - 1), share.slot(share.start + step * share.stride)
+        slots = pl.ds(pl.multiple_of(first, SLOTS), SLOTS)
         for cache, tiles in zip(caches, (memory.keys, memory.values), strict=True):
             plgpu.copy_gmem_to_smem(cache.at[slots], tiles.at[stage], memory.ready.at[stage])
 

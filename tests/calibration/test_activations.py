@@ -10,8 +10,11 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4 import cli
-from jaxint4.calibration import awq, passes, smoothing, solver
-from jaxint4.calibration.sensitivity import Sensitivity
+from jaxint4.calibration.networks import folding, passes
+from jaxint4.calibration.networks.base import Sensitivity
+from jaxint4.calibration.solver import awq
+from jaxint4.calibration.solver import gptq as solver
+from jaxint4.models.attention import QKV
 
 RANDOM = np.random.default_rng(0)
 TOKENS = RANDOM.integers(3, 259, (2, 400))
@@ -30,9 +33,9 @@ def spiked(float_model):
     """The same function, with a few inputs of q, k and v thirty times as large."""
 
     def spike(block):
-        kernels = {n: getattr(block, n).kernel / SIZES[:, None] for n in passes.SITES[0]}
-        block = passes.with_kernels(block, jax.tree.map(jnp.float16, kernels))
-        return dataclasses.replace(block, input_layernorm=block.input_layernorm * SIZES)
+        kernels = {n: getattr(block, n).kernel / SIZES[:, None] for n in QKV}
+        block = block.with_kernels(jax.tree.map(jnp.float16, kernels))
+        return block.replace(input_layernorm=block.input_layernorm * SIZES)
 
     return dataclasses.replace(float_model, layers=tuple(map(spike, float_model.layers)))
 
@@ -71,11 +74,11 @@ def test_a_checkpoint_keeps_all_three(smoothed, tmp_path):
 
 
 def test_folded_smoothing_keeps_the_function_and_evens_the_inputs(spiked):
-    block, x = jax.tree.map(jnp.float32, spiked.layers[0]), passes.embed(spiked, TOKENS, "float32")
-    folded, _ = smoothing.smooth_block(block, x, passes.LINEARS)
+    block, x = jax.tree.map(jnp.float32, spiked.layers[0]), spiked.embed(TOKENS)
+    folded, _ = folding.smoothed(block, x, block.kernels)
     wanted = passes.forward(block, x)
     np.testing.assert_allclose(passes.forward(folded, x), wanted, atol=1e-5 * np.abs(wanted).max())
-    sizes = folded.attention_input(x).std((0, 1))
+    sizes = passes.traced(folded, x, folded.stages)[1]["q_proj"].std((0, 1))
     assert sizes.max() < 2 * np.median(sizes)
 
 

@@ -9,8 +9,11 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4 import cli
-from jaxint4.calibration import awq, corpus, folding, mixed, passes, pipeline, sweep, tuning
-from jaxint4.core.trees import map_weights
+from jaxint4.calibration import mixed, pipeline, tuning
+from jaxint4.calibration.networks import folding
+from jaxint4.calibration.networks.decoder import Decoder
+from jaxint4.calibration.text import corpus
+from jaxint4.core.trees.leaves import map_weights
 
 TOKENS = np.random.default_rng(0).integers(3, 259, (4, 400))
 
@@ -49,27 +52,14 @@ def test_awq_harms_no_layer_and_leaves_skipped_ones_alone(float_model):
     assert kl(found.model, float_model) < kl(nearest, float_model)
 
 
-def test_awq_takes_inputs_of_any_size(float_model):  # R10
+def test_awq_takes_inputs_of_any_size(float_model):
     sizes = jnp.ones(64, jnp.float16).at[:3].set(jnp.array([0, 1e-6, 1e4], jnp.float16))
-    block = dataclasses.replace(float_model.layers[0], input_layernorm=sizes)
-    formats = pipeline.layer_formats(float_model, j4.INT4, ())
-    streams = sweep.first_streams(float_model, TOKENS[:2])
-    solved, _, solutions = awq.solve_block(block, 0, streams, formats)
+    block = float_model.layers[0].replace(input_layernorm=sizes)
+    formats, stream = dict.fromkeys(block.kernels, j4.INT4), Decoder(float_model).embed(TOKENS[:2])
+    scaled, _, solutions = folding.solve_awq(block, stream, formats, str)
+    solved = scaled.with_kernels({name: one.weight for name, one in solutions.items()})
     assert all(one.error <= 1 for one in solutions.values())
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(j4.dequantize(solved)))
-
-
-@pytest.mark.parametrize("family", ["gemma3", "qwen2"])
-def test_folding_keeps_the_function(samples, family):
-    block = j4.load(samples / f"float-{family}", "float32").layers[0]
-    x = jax.random.normal(jax.random.key(0), (1, 8, block.config.hidden))
-    folded = block
-    for site, names in enumerate(passes.SITES):
-        width = len(getattr(block, names[0]).kernel)
-        factors = np.random.default_rng(site).uniform(0.3, 3, width)
-        folded, _ = folding.fold(folded, site, folding.pooled(factors, site, block.config))
-    assert not np.allclose(folded.o_proj.kernel, block.o_proj.kernel)
-    np.testing.assert_allclose(passes.forward(folded, x), passes.forward(block, x), atol=1e-4)
 
 
 def test_a_run_resumes_unless_something_changed(best, float_model, tmp_path):
@@ -88,7 +78,7 @@ def test_a_run_resumes_unless_something_changed(best, float_model, tmp_path):
         run(stop=500)
     model, seen = run()
     assert seen == [1000] and same(model, best.model)
-    next(tmp_path.glob("*block-0*")).write_bytes(b"cut short")
+    next(tmp_path.glob("*part-0*")).write_bytes(b"cut short")
     model, seen = run()
     assert len(seen) == 2 and same(model, best.model)
 
@@ -126,7 +116,8 @@ def test_tuning_repairs_scales_and_keeps_codes(float_model, int4_model):
         return dataclasses.replace(weight, scales=weight.scales * 0.8)
 
     student = edited(int4_model, "layers/0/down_proj/kernel", shrunk)
-    tuned = tuning.tune(student, float_model, np.tile(TOKENS, (8, 1)), learning_rate=1e-2)
+    networks = Decoder(student), Decoder(float_model)
+    tuned = tuning.tune(*networks, np.tile(TOKENS, (8, 1)), 1e-2, lambda *_: None).tree
     assert kl(tuned, float_model) < kl(int4_model, float_model) < kl(student, float_model)
     assert same(tuned.layers[0].down_proj.kernel.words, student.layers[0].down_proj.kernel.words)
 
@@ -136,7 +127,7 @@ def test_tuning_repairs_scales_and_keeps_codes(float_model, int4_model):
     [
         ({"method": "magic"}, ValueError, "method must be one of best"),
         ({"fmt": "int4"}, TypeError, "must be a jaxint4.Format"),
-        ({"skip": "q_porj"}, ValueError, "matches nothing.*q_proj"),  # R12
+        ({"skip": "q_porj"}, ValueError, "matches nothing.*q_proj"),
         ({"data": "some text"}, TypeError, "token ids"),
         ({"data": [[1, 999]]}, ValueError, "outside the model's vocabulary"),
         ({"data": np.zeros((0, 8), int)}, ValueError, "not empty"),
@@ -152,7 +143,7 @@ def test_mistakes_are_refused(float_model, options, kind, message):
         j4.calibrate(float_model, **options)
 
 
-def test_unusable_weights_are_named(float_model, int4_model):  # R11
+def test_unusable_weights_are_named(float_model, int4_model):
     with pytest.raises(ValueError, match="q_proj/kernel is quantized"):
         j4.calibrate(int4_model)
     path = "layers/1/gate_proj/kernel"

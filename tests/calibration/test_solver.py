@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.calibration import feedback
-from jaxint4.calibration.solver import Damping, Statistics, solve
+from jaxint4.calibration.solver import feedback
+from jaxint4.calibration.solver.gptq import Damping, Statistics, solve
 
 INPUTS, OUTPUTS = 150, 72  # a short last group, and a part of a second panel
 RNG = np.random.default_rng(0)
@@ -90,7 +90,7 @@ def test_the_factors_rebuild_the_hessian():
     np.testing.assert_allclose(upper * pivots @ upper.T, hessian, atol=1e-4)
 
 
-def test_a_singular_hessian_gets_more_damping_and_says_so():  # R08
+def test_a_singular_hessian_gets_more_damping_and_says_so():
     x = np.tile(X[:1], (8, 1))
     found = solved(x, damping=Damping(0.0, 0.0, 0.0))
     assert "damping was raised" in found.note
@@ -98,7 +98,7 @@ def test_a_singular_hessian_gets_more_damping_and_says_so():  # R08
     assert np.abs(j4.dequantize(found.weight) - WEIGHT).max() < 0.03
 
 
-def test_dead_inputs_are_rounded_and_not_erased():  # R09
+def test_dead_inputs_are_rounded_and_not_erased():
     x = X * (np.arange(INPUTS) != 7).astype(np.float32)
     assert np.corrcoef(j4.dequantize(solved(x).weight)[7], WEIGHT[7])[0, 1] > 0.98
     found = solved(0 * X)
@@ -108,7 +108,7 @@ def test_dead_inputs_are_rounded_and_not_erased():  # R09
 
 @pytest.mark.parametrize("size", [1e-20, 1e-6, 1e6])
 @pytest.mark.parametrize("fmt", [j4.INT4, j4.NF4], ids=str)
-def test_the_weights_size_does_not_matter_and_zeros_stay_zero(size, fmt):  # R05, R06
+def test_the_weights_size_does_not_matter_and_zeros_stay_zero(size, fmt):
     weight = WEIGHT * np.float32(size) * (np.arange(OUTPUTS) != 3)
     found = solved(weight=weight, grid=fmt).weight
     assert error(found, weight=weight) < 0.4 * error(j4.quantize(weight, fmt), weight=weight)
@@ -116,7 +116,7 @@ def test_the_weights_size_does_not_matter_and_zeros_stay_zero(size, fmt):  # R05
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_values_that_are_not_finite_name_the_layer(value):  # R11
+def test_values_that_are_not_finite_name_the_layer(value):
     hessian, weight = X.T @ X, WEIGHT.copy()
     hessian[3, 5] = weight[3, 5] = value
     for w, h in ((WEIGHT, hessian), (weight, X.T @ X)):

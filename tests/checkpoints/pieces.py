@@ -11,8 +11,8 @@ import numpy as np
 
 import jaxint4 as j4
 from jaxint4.checkpoints.sharded import Piece
-from jaxint4.core.array import Split, is_quantized
-from jaxint4.core.trees import map_weights
+from jaxint4.core.arrays.quantized import Split, is_quantized
+from jaxint4.core.trees.leaves import map_weights
 from jaxint4.models.decoder import build_model
 from jaxint4.models.families import parse_config
 from jaxint4.models.files import Files

@@ -101,3 +101,20 @@ def test_an_adapters_template_and_stop_tokens_win_everywhere(float_folder, tmp_p
         j4.Tokenizer(j4.load(float_folder, adapter=tmp_path).files),
     ):
         assert (tokenizer.chat_template, tokenizer.stop_ids) == (template, [2, 7])
+
+
+def test_bases_of_one_name_and_the_same_weights_are_kept_apart(make_checkpoint, tmp_path):
+    models = {}
+    for theta in (10, 20):
+        base = shutil.copytree(make_checkpoint(rope_theta=theta), tmp_path / str(theta) / "qwen")
+        models[theta] = adapted(j4.load(base))
+        j4.save_adapter(models[theta], tmp_path / f"adapter-{theta}", base)
+    assert j4.load(tmp_path / "adapter-10").config == models[10].config != models[20].config
+
+
+def test_an_adapter_named_like_its_base_is_not_taken_for_it(float_folder, tmp_path, monkeypatch):
+    base = shutil.copytree(float_folder, tmp_path / "qwen")
+    j4.save_adapter(adapted(j4.load(base)), adapter := tmp_path / "adapters" / "qwen", base)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "elsewhere"))
+    monkeypatch.chdir(tmp_path)
+    assert j4.load(adapter).layers[0].q_proj.kernel.rank == 1

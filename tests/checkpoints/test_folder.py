@@ -12,9 +12,9 @@ import optax
 import pytest
 
 import jaxint4 as j4
-from jaxint4.checkpoints import native
+from jaxint4.checkpoints.files.source import locate
 from jaxint4.checkpoints.folder import staged
-from jaxint4.checkpoints.source import locate
+from jaxint4.checkpoints.native import store as native
 
 
 def contents(folder):
@@ -218,3 +218,16 @@ def test_a_url_never_becomes_a_folder(int4_model, float_model, tmp_path, monkeyp
         with pytest.raises(ValueError, match="gs:// is a URL"):
             write()
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "additional_chat_templates/notes.md"])
+def test_a_tokenizer_file_is_replaced_only_if_we_wrote_it(make_checkpoint, tmp_path, name):
+    (source := make_checkpoint()).joinpath("vocab.json").write_text("{}")
+    j4.save(j4.load(source), tmp_path)
+    j4.save(model := j4.load(make_checkpoint()), tmp_path, overwrite=True)
+    assert not (tmp_path / "vocab.json").exists()
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(FileExistsError, match="is in the way"):
+        j4.save(model, tmp_path, overwrite=True)
+    assert (tmp_path / name).read_text() == "mine"

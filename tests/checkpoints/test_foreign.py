@@ -12,12 +12,12 @@ import safetensors
 from safetensors.numpy import load_file, save_file
 
 import jaxint4 as j4
-from jaxint4.checkpoints import tensors
+from jaxint4.checkpoints.files import tensors
 from jaxint4.checkpoints.foreign import bitsandbytes, settings
 from jaxint4.checkpoints.foreign.formats import fixes_scales, format_for, format_for_merge
-from jaxint4.checkpoints.names import module_name
-from jaxint4.core.array import is_quantized
-from jaxint4.core.trees import map_weights, named_leaves
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.trees.leaves import map_weights, named_leaves
+from jaxint4.models.names import module_name
 
 SAMPLES = """
     awq-gemm-llama awq-gemm-qwen2 bnb-fp4-mistral bnb-nf4-double-qwen3 bnb-nf4-llama
@@ -156,7 +156,7 @@ def test_samples_are_written_back_bit_for_bit(samples, name, layout, tmp_path):
         (BNB, j4.NF4, ()),
     ],
 )
-def test_r15_exports_hold_our_weights_exactly(float_model, layout, fmt, skip, tmp_path):
+def test_exports_hold_our_weights_exactly(float_model, layout, fmt, skip, tmp_path):
     check_export(j4.quantize(float_model, fmt, skip=skip), tmp_path, layout)
 
 
@@ -166,7 +166,7 @@ def test_mixed_formats_each_get_a_scheme(float_model, tmp_path):
     assert len(config_of(tmp_path)["config_groups"]) == 2
 
 
-def test_r04_r13_r14_act_order_and_zero_points_of_zero_survive_gptq(float_model, tmp_path):
+def test_act_order_and_zero_points_of_zero_survive_gptq(float_model, tmp_path):
     def shuffle(_, weight):
         if not is_quantized(weight):
             return weight
@@ -197,7 +197,7 @@ def test_a_symmetric_model_is_still_so_after_awq(exported, tmp_path):
     assert config_of(tmp_path / "gptq")["sym"]
 
 
-def test_r01_rows_that_end_inside_a_byte(make_checkpoint, tmp_path):
+def test_rows_that_end_inside_a_byte(make_checkpoint, tmp_path):
     def narrow(found):
         for name in filter(lambda name: ".mlp." in name, found):
             found[name] = (found[name][:, :37] if "down" in name else found[name][:37]).copy()
@@ -311,7 +311,7 @@ def with_state(**changes):
         (BNB, with_state(blocksize=0), "blocksize"),
     ],
 )
-def test_r15_bad_tensors_are_named(exported, layout, change, message):
+def test_bad_tensors_are_named(exported, layout, change, message):
     edit(folder := exported(layout), {}, change)
     with pytest.raises(ValueError, match=message):
         j4.load(folder)

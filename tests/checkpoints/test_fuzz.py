@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.checkpoints import native, shards
+from jaxint4.checkpoints.files import shards
+from jaxint4.checkpoints.native import store as native
 
 STORED = Path(__file__).parent / "release-0.1.0"
 ROUNDS = int(os.environ.get("JAXINT4_FUZZ_ROUNDS", 30))

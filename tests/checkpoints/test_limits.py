@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jaxint4 as j4
-from jaxint4.checkpoints import tensors
+from jaxint4.checkpoints.files import tensors
 from jaxint4.checkpoints.foreign import settings
 
 NATIVE = Path(__file__).parent / "version1"

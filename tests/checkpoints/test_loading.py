@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxint4 as j4
-from jaxint4.checkpoints import shards, tensors
+from jaxint4.checkpoints.files import shards, tensors
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -21,7 +21,7 @@ def test_quantizing_while_loading_equals_quantizing_afterwards(float_folder, flo
     jax.tree.map(np.testing.assert_array_equal, model, j4.quantize(float_model, j4.NF4, skip=skip))
 
 
-def test_r32_quantizing_while_loading_holds_one_float_layer_at_a_time(float_folder, monkeypatch):
+def test_quantizing_while_loading_holds_one_float_layer_at_a_time(float_folder, monkeypatch):
     held, counts, allocate = [], [], tensors.aligned_empty
 
     def watch(shape, dtype):
@@ -67,7 +67,7 @@ def test_bad_tensors_are_named(make_checkpoint, edit, message, fmt):
         ({"dtype": jnp.int8}, "dtype must be"),
     ],
 )
-def test_r12_bad_options_are_named(float_folder, options, message):
+def test_bad_options_are_named(float_folder, options, message):
     with pytest.raises(ValueError, match=message):
         j4.load(float_folder, **options)
 

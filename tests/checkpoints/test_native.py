@@ -38,7 +38,7 @@ def test_a_model_comes_back_whole(float_folder, tmp_path):
         j4.load(tmp_path, format=j4.INT4)
 
 
-def test_r01_a_tree_comes_back_whole_in_this_devices_layout(tmp_path):
+def test_a_tree_comes_back_whole_in_this_devices_layout(tmp_path):
     weight = j4.quantize(np.random.default_rng(0).normal(size=(2, 200, 37)).astype("f"))
     rest = {3: [None, 1.5, "a", (jnp.ones(2, jnp.bfloat16), jnp.zeros((0, 3)))], 4: {}}
     wide = np.array([2**40 + 1])
@@ -49,7 +49,7 @@ def test_r01_a_tree_comes_back_whole_in_this_devices_layout(tmp_path):
     assert_same(loaded, {"w": weight, "rest": rest, "wide": wide})
 
 
-def test_r16_nnx_state_updates_a_fresh_layer(tmp_path):
+def test_nnx_state_updates_a_fresh_layer(tmp_path):
     layer, fresh = (j4.Int4Dense(64, 8, format=j4.NF4, rngs=nnx.Rngs(seed)) for seed in (0, 1))
     j4.save(nnx.state(layer), tmp_path)
     x = jnp.ones((1, 64))
@@ -89,7 +89,7 @@ def test_damage_is_refused(tmp_path, pattern, damage):
         j4.load(tmp_path)
 
 
-def test_r11_a_model_with_nan_is_not_saved(int4_model, tmp_path):
+def test_a_model_with_nan_is_not_saved(int4_model, tmp_path):
     with pytest.raises(ValueError, match="norm holds NaN"):
         j4.save(dataclasses.replace(int4_model, norm=int4_model.norm * np.nan), tmp_path / "out")
     assert not any(tmp_path.iterdir())

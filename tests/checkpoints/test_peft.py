@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxint4 as j4
 from jaxint4.checkpoints.foreign import peft
-from jaxint4.core.trees import map_weights, named_leaves
+from jaxint4.core.trees.leaves import map_weights, named_leaves
 
 Q = "base_model.model.model.layers.{}.self_attn.q_proj.lora_{}.weight"
 
@@ -41,7 +41,7 @@ def write_adapter(float_folder, tmp_path):
         ({"r": 2, "rank_pattern": {"q_proj": 16}}, [2, 2]),
     ],
 )
-def test_r18_the_multiplier_follows_the_config(write_adapter, changes, scales):
+def test_the_multiplier_follows_the_config(write_adapter, changes, scales):
     model = j4.load(write_adapter(**changes))
     assert [float(x.q_proj.kernel.update()[0, 0]) / 16 for x in model.layers] == scales
 
@@ -86,7 +86,7 @@ def test_the_tokenizer_comes_from_the_base(write_adapter, tokenizer):
         (lambda t: t.update({"base_model.model.lm_head.weight": np.ones((259, 64))}), {}, "table"),
     ],
 )
-def test_r19_bad_adapters_are_named(write_adapter, edit, changes, message):
+def test_bad_adapters_are_named(write_adapter, edit, changes, message):
     with pytest.raises(ValueError, match=message):
         j4.load(write_adapter(edit, **changes))
 

@@ -19,7 +19,7 @@ from safetensors.numpy import load_file
 import jaxint4 as j4
 from jaxint4 import cli
 from jaxint4.checkpoints import card
-from jaxint4.core.trees import named_leaves
+from jaxint4.core.trees.leaves import named_leaves
 
 NATIVE, STORED = Path(__file__).parent / "version1", Path(__file__).parent / "release-0.1.0"
 EXPECTED = load_file(STORED / "expected.safetensors")
@@ -43,7 +43,7 @@ def check_resumed(model, name):
     assert np.linalg.norm(factors(model) - wanted) < 0.05 * np.linalg.norm(wanted - before)
 
 
-def test_r17_a_model_in_every_format():
+def test_a_model_in_every_format():
     model, expected = j4.load(NATIVE), json.loads((NATIVE / "expected.json").read_text())
     logits = jax.jit(lambda model, tokens: model(tokens))(model, jnp.array(expected["tokens"]))
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)

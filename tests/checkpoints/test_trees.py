@@ -12,8 +12,9 @@ import pytest
 from flax import linen, nnx, traverse_util
 
 import jaxint4 as j4
-from jaxint4.checkpoints import bases, structure
-from jaxint4.core.trees import map_weights
+from jaxint4.checkpoints import bases
+from jaxint4.checkpoints.native import structure
+from jaxint4.core.trees.leaves import map_weights
 
 RNG = np.random.default_rng(0)
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.core.adapters import without_lora
-from jaxint4.finetune.loop import Loop
+from jaxint4.core.trees.adapters import without_lora
+from jaxint4.train.loop import Loop
 
 TOKENS = [[1, 5, 9]]
 COLUMNS = "--prompt-column", "ask", "--completion-column", "say"

@@ -80,7 +80,7 @@ def test_a_report_finds_the_float_original(run, int4_folder, float_model, tmp_pa
             f"{model.layers[0].q_proj.kernel} {reference.layers[0].q_proj.kernel.dtype}"
         )
 
-    monkeypatch.setattr("jaxint4.reports.diagnosis.diagnose", stop)
+    monkeypatch.setattr("jaxint4.reports.diagnosis.api.diagnose", stop)
     j4.save(j4.add_lora(float_model, 1, layers="q_proj"), tmp_path / "peft", "peft")
     err = run("summary", tmp_path / "peft", "--report", tmp_path / "a.html")[2]
     assert err.endswith("int4 asymmetric, group 64) float16\n")

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxint4 as j4
-from jaxint4.core.fake import fake_quantize
+from jaxint4.core.trees.fake import fake_quantize
 
 RANDOM = np.random.default_rng(0)
 
@@ -40,7 +40,7 @@ def test_a_tree_is_selected_as_by_quantize():
     tree = {"up": layer, "head": layer}
     wanted = j4.dequantize(j4.quantize(tree, skip="head"))
     assert jax.tree.all(jax.tree.map(np.array_equal, fake_quantize(tree, skip="head"), wanted))
-    with pytest.raises(ValueError, match="up/kernel holds NaN"):  # R11
+    with pytest.raises(ValueError, match="up/kernel holds NaN"):
         fake_quantize({"up": {"kernel": layer["kernel"] * np.nan}})
 
 

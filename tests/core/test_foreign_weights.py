@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.ops.matmul import matmuls
+from jaxint4.ops.matmul.api import matmuls
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3, 72)).astype(np.float32)

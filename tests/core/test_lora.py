@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import jaxint4 as j4
-from jaxint4.core.adapters import without_lora
-from jaxint4.ops.matmul import matmuls
+from jaxint4.core.trees.adapters import without_lora
+from jaxint4.ops.matmul.api import matmuls
 
 
 def normal(seed, *shape):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.scipy.special import ndtri
 
 import jaxint4 as j4
-from jaxint4.core import packing
+from jaxint4.core.formats import packing
 
 SYMMETRIC = j4.Format(symmetric=True)
 PLAIN = [j4.INT4, SYMMETRIC, j4.Format("nf4"), j4.Format("fp4"), j4.Format("int8")]
@@ -101,7 +101,7 @@ def test_levels_follow_their_definitions():
     symmetric=st.booleans(),
     layout=st.sampled_from(["panels", "tiles"]),
 )
-def test_any_shape_and_format_matches_numpy(inputs, outputs, grid, size, symmetric, layout):  # R01
+def test_any_shape_and_format_matches_numpy(inputs, outputs, grid, size, symmetric, layout):
     fmt = j4.Format(grid, size, symmetric and grid.startswith("int"))
     weight = normal((inputs, outputs))
     with pytest.MonkeyPatch.context() as patch:
@@ -111,7 +111,7 @@ def test_any_shape_and_format_matches_numpy(inputs, outputs, grid, size, symmetr
     assert (~np.isclose(restored, reference(weight, fmt), rtol=1e-6, atol=0)).mean() < 2e-3
 
 
-def test_a_short_last_group_sees_only_real_values():  # R02
+def test_a_short_last_group_sees_only_real_values():
     weight = np.full((65, 3), 100, np.float32)
     weight[64] = 7 / 1024
     np.testing.assert_array_equal(round_trip(weight, SYMMETRIC)[64], weight[64])
@@ -150,7 +150,7 @@ def test_jit_and_vmap_give_the_eager_result():
 
 
 @every_format
-def test_empty_groups_stay_exact_and_spare_their_neighbours(fmt):  # R05
+def test_empty_groups_stay_exact_and_spare_their_neighbours(fmt):
     weight = normal(sigma=0.005)
     before = round_trip(weight, fmt)
     weight[:64, 0] = 0
@@ -161,7 +161,7 @@ def test_empty_groups_stay_exact_and_spare_their_neighbours(fmt):  # R05
 
 
 @every_format
-def test_relative_error_does_not_depend_on_magnitude(fmt):  # R06
+def test_relative_error_does_not_depend_on_magnitude(fmt):
     usual = error(round_trip(normal(), fmt), normal())
     for sigma in (1e-32, 1e-20, 1e-6, 1e6, 5e37):
         weight = normal(sigma=sigma)
@@ -227,7 +227,7 @@ def test_float64_too_small_is_refused_in_64_bit_mode():
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf, 1e300])
-def test_one_non_finite_weight_is_refused(value):  # R11
+def test_one_non_finite_weight_is_refused(value):
     weight = np.float64(normal())  # large enough for XLA's float maximum to drop a NaN
     weight[100, 5] = value
     with pytest.raises(ValueError, match="NaN or infinite"):

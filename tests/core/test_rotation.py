@@ -13,9 +13,9 @@ import pytest
 import scipy.linalg
 
 import jaxint4 as j4
-from jaxint4.core.activations import with_activations
-from jaxint4.core.rotation import hadamard, rotate
-from jaxint4.ops.matmul import matmuls
+from jaxint4.core.formats.rotation import hadamard, rotate
+from jaxint4.core.trees.activations import with_activations
+from jaxint4.ops.matmul.api import matmuls
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.normal(size=(200, 37)).astype(np.float32)

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import jaxint4 as j4
-from jaxint4.core.trees import named_leaves
+from jaxint4.core.trees.leaves import named_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxint4.SlowPathWarning")
 

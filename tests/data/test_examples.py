@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.calibration.corpus import check_data
+from jaxint4.calibration.text.corpus import check_data
 from jaxint4.data.batches import Batches, pack_all
 from jaxint4.data.encoding import Example
 from jaxint4.data.examples import split
@@ -30,7 +30,7 @@ def with_template(model, template, **changes):
 
 
 @pytest.mark.parametrize("has_template", [True, False])
-def test_prompts_are_tokenized_as_generation_does_r23(int4_model, tokenizer, has_template):
+def test_prompts_are_tokenized_as_generation_does(int4_model, tokenizer, has_template):
     tokenizer = tokenizer if has_template else with_template(int4_model, None)
     (example,) = j4.read_examples([{"prompt": "Say yes", "completion": "yes"}], tokenizer)
     assert example.tokens[~example.mask].tolist() == encode_prompt(int4_model, tokenizer, "Say yes")
@@ -39,7 +39,7 @@ def test_prompts_are_tokenized_as_generation_does_r23(int4_model, tokenizer, has
 
 
 @pytest.mark.filterwarnings("ignore:The messages after the last answer")
-def test_only_the_assistants_turns_are_learned_r24(tokenizer):
+def test_only_the_assistants_turns_are_learned(tokenizer):
     (example,) = j4.read_examples(
         [{"messages": turns("Say yes", "yes", "</s>", "no", "bye")}], tokenizer
     )
@@ -68,7 +68,7 @@ def test_a_token_that_spans_the_end_of_the_prompt(int4_model, tokenizer):
     assert learned(example, tokenizer) == "yes</s>"
 
 
-def test_long_examples_are_counted_r25(tokenizer):
+def test_long_examples_are_counted(tokenizer):
     rows = [
         {"prompt": p, "completion": c} for p, c in [("x" * 40, "a"), ("x", "a" * 40), ("x", "a")]
     ]

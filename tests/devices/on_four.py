@@ -12,11 +12,15 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import jaxint4 as j4
-from jaxint4.calibration import sweep
-from jaxint4.checkpoints import checksums
-from jaxint4.core.array import Split
-from jaxint4.finetune.loss import next_token_loss
-from jaxint4.models import attention, gpu_attention
+from jaxint4.calibration.networks.base import Plan
+from jaxint4.calibration.networks.decoder import Decoder
+from jaxint4.calibration.recipes import Recipe
+from jaxint4.calibration.sweep import sweep
+from jaxint4.checkpoints.files import checksums
+from jaxint4.core.arrays.quantized import Split
+from jaxint4.ops.attention import dispatch as attention
+from jaxint4.ops.attention import gpu as gpu_attention
+from jaxint4.train.loss import next_token_loss
 from tests.devices.models import FORMAT, TOKENS, assert_close, assert_same, wide_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::jaxint4.SlowPathWarning")
@@ -79,7 +83,7 @@ def test_a_product_and_its_gradient_move_only_packed_weights(sizes, by_inputs, l
     assert all(kind[0] == "u" or shape.count(",") == 1 for kind, shape in gathered)
 
 
-def test_r03_a_split_never_cuts_a_group():
+def test_a_split_never_cuts_a_group():
     whole = j4.quantize(normal(384, 128), j4.Format(group_size=128, symmetric=True))
     weight = j4.shard(whole, j4.make_mesh(model=2), by_inputs="*")
     assert weight.split == Split((), ("model",))
@@ -142,9 +146,11 @@ def test_a_decoding_step_sums_twice_a_block_and_gathers_nothing(single):
 def test_the_gpu_kernels_get_each_devices_own_share(folder, monkeypatch):
     mesh, positions = j4.make_mesh(2, 2), np.zeros((2, 1), np.int32)
     model = j4.load(folder, "bfloat16", j4.Format(group_size=32), mesh)
-    heads, attend = [], gpu_attention.attend
+    heads, attend = [], gpu_attention.attend_cached
     monkeypatch.setattr(attention, "default_platform", lambda: "gpu")
-    monkeypatch.setattr(gpu_attention, "attend", lambda *a: heads.append(a[0].shape) or attend(*a))
+    monkeypatch.setattr(
+        gpu_attention, "attend_cached", lambda *a, **k: heads.append(a[0].shape) or attend(*a, **k)
+    )
     step = jax.jit(lambda model, cache: model.step(positions, positions, cache))
     text = (
         step.trace(model, model.empty_cache(2, 512)).lower(lowering_platforms=("cuda",)).as_text()
@@ -159,11 +165,9 @@ def test_a_merge_keeps_the_pieces_where_they_were(single):
     adapted = j4.combine(jax.tree.map(lambda factor: factor + 0.01, trainable), frozen)
     model, tokens = j4.shard(adapted, j4.make_mesh(2, 2)), np.tile(TOKENS, (1, 4))
     grids = {"layers/0/down_proj/kernel": model.layers[0].down_proj.kernel.base}
-    block, _, solved = sweep.solve_block(
-        model.layers[0], 0, sweep.first_streams(model, tokens), grids
-    )
-    assert share_on_a_device(block.down_proj) == 0.25
-    assert solved.popitem()[1].error < 0.8  # of plain rounding's
+    swept = sweep(Decoder(model), tokens, Plan(grids, Recipe()), lambda *_: None)
+    assert share_on_a_device(swept.network.tree.layers[0].down_proj) == 0.25
+    assert swept.records.popitem()[1][0] < 0.8  # of plain rounding's
     nearest = [j4.merge_lora(m.layers[0], method="nearest") for m in (model, adapted)]
     assert share_on_a_device(nearest[0].down_proj) == 0.25
     assert_same(*nearest)
@@ -216,9 +220,8 @@ def test_a_wrong_mesh_is_refused_before_anything_is_read():
 def test_an_8_bit_cache_and_uneven_prompts_on_a_mesh(single, tokenizer):
     def add_bias(block):
         bias = np.linspace(-3, 3, block.k_proj.kernel.shape[1], dtype=np.float32)
-        config = dataclasses.replace(block.config, biases=("k_proj",))
         k_proj = dataclasses.replace(block.k_proj, bias=jax.numpy.asarray(bias))
-        return dataclasses.replace(block, config=config, k_proj=k_proj)
+        return block.replace(k_proj=k_proj)
 
     single = dataclasses.replace(single, layers=tuple(map(add_bias, single.layers)))
     model = j4.shard(single, j4.make_mesh(2, 2))

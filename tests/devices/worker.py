@@ -11,9 +11,9 @@ import numpy as np
 import optax
 
 import jaxint4 as j4
-from jaxint4.checkpoints.tensors import Tensors
+from jaxint4.checkpoints.files.tensors import Tensors
 from jaxint4.cli.devices import open_mesh
-from jaxint4.core.sharding import to_host
+from jaxint4.core.arrays.sharding import to_host
 from jaxint4.data.batches import pack
 from jaxint4.data.examples import Example
 from tests.devices.models import FORMAT, TOKENS

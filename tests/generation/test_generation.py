@@ -12,7 +12,7 @@ from jaxint4.generation import decoding, prefill
 from jaxint4.generation import generate as generation
 from jaxint4.generation.generate import generate_tokens
 from jaxint4.generation.prefill import Memory, chunk_sizes
-from jaxint4.models import cache
+from jaxint4.ops.attention import cache
 
 IDS = np.random.default_rng(2).integers(3, 259, 400).tolist()
 
@@ -31,7 +31,7 @@ def is_greedy(model, prompt, new):
     return np.argmax(model([padded])[0], -1)[len(prompt) - 1 :][: len(new)].tolist() == new
 
 
-def test_r29_a_ragged_batch_matches_each_prompt_without_a_cache(int4_model, tokenizer):
+def test_a_ragged_batch_matches_each_prompt_without_a_cache(int4_model, tokenizer):
     prompts = [IDS[:2], IDS[5:16], IDS[:275]]
     for prompt, new in zip(prompts, continuations(int4_model, tokenizer, prompts, 20), strict=True):
         assert len(new) == 20 and is_greedy(int4_model, prompt, new)
@@ -59,7 +59,7 @@ def test_memory_reads_a_shared_start_once(int4_model, tokenizer, monkeypatch):
     assert starts == [35, 9, 8]
 
 
-def test_r30_either_stop_token_ends_an_answer_also_after_export(int4_model, tokenizer, tmp_path):
+def test_either_stop_token_ends_an_answer_also_after_export(int4_model, tokenizer, tmp_path):
     (new,) = continuations(int4_model, tokenizer, [IDS[:9]], 12)
     at = max(map(new.index, new))
     files = int4_model.files.with_json("generation_config.json", {"eos_token_id": [0, new[at]]})
@@ -155,9 +155,9 @@ def test_the_cache_grows_with_the_answer(int4_model, tokenizer, monkeypatch):
         return [next(tokens)[1] for _ in range(count)]
 
     abandoned_after(1)
-    assert memory.cache[0].slots == 128
+    assert memory.cache[0][0].slots == 128
     new = abandoned_after(21)
-    assert memory.cache[0].slots == 256 and is_greedy(int4_model, IDS[:120], new)
+    assert memory.cache[0][0].slots == 256 and is_greedy(int4_model, IDS[:120], new)
 
 
 def test_answers_that_overlap_can_share_a_memory(int4_model, float_model, tokenizer):

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint4.models import gpu_attention
-from jaxint4.models.config import Attention
-from jaxint4.models.rope import Rope
+from jaxint4.ops.attention import gpu
+from jaxint4.ops.attention.cache import LayerCache
+from jaxint4.ops.attention.config import Attention
+from jaxint4.ops.attention.rope import Rope
 
 
 class Case(NamedTuple):
@@ -30,7 +31,8 @@ class Case(NamedTuple):
 
     def attend(self, *operands):
         config = Attention(self.heads, self.kv_heads, self.dim, 0.2, Rope(1e4), self.window)
-        return gpu_attention.attend(*operands, config)
+        mixed, cache = gpu.attend_cached(*operands[:4], LayerCache(*operands[4:]), config)
+        return mixed, cache.keys, cache.values
 
     def check(self):
         operands = self.operands()
@@ -38,9 +40,9 @@ class Case(NamedTuple):
         q, k, v, _, keys, values = map(np.float64, operands)
         mixed = np.zeros((len(q), self.heads, self.dim))
         for row, position in enumerate(self.positions):
-            keys[row, :, position] = self.rotate(k[row, 0], position)
-            values[row, :, position] = v[row, 0]
-            seen = slice(max(0, position + 1 - (self.window or self.slots)), position + 1)
+            keys[row, :, position % self.slots] = self.rotate(k[row, 0], position)
+            values[row, :, position % self.slots] = v[row, 0]
+            seen = np.arange(position + 1)[-(self.window or self.slots) :] % self.slots
             for head, query in enumerate(self.rotate(q[row, 0], position)):
                 at = row, head * self.kv_heads // self.heads, seen
                 weights = np.exp(0.2 * keys[at] @ query)
@@ -62,6 +64,7 @@ CASES = [
     Case(6, 2, 64, 512, (0, 450)),
     Case(4, 1, 128, 256, (255, 64), window=100, dtype="float16"),
     Case(12, 1, 64, 128, (63,), window=1),
+    Case(4, 1, 64, 640, (1300, 640, 20), window=100),  # a ring buffer
     Case(32, 8, 128, 4096, (3000,)),
     Case(4, 1, 256, 1024, (1023, 5, 600), window=512),
     Case(64, 8, 128, 512, tuple(range(0, 512, 25))),

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxint4 as j4
-from jaxint4.ops import gpu
-from jaxint4.ops.product import Product
+from jaxint4.ops.matmul import gpu
+from jaxint4.ops.matmul.product import Product
 from pallas_kernels.gpu import tiling
 from pallas_kernels.gpu.plan import Plan, Tiling
 

@@ -18,7 +18,7 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import utils
 
 import jaxint4 as j4
-from jaxint4.ops import gpu
+from jaxint4.ops.matmul import gpu
 from pallas_kernels.gpu.mosaic import Target
 from tests.gpu import attention_cases
 from tests.gpu.cases import CASES, SYMMETRIC, Case

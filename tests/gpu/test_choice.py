@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.ops import gpu, proof
-from jaxint4.ops.matmul import matmuls
-from jaxint4.ops.product import Product
+from jaxint4.ops import proof
+from jaxint4.ops.matmul import gpu
+from jaxint4.ops.matmul.api import matmuls
+from jaxint4.ops.matmul.product import Product
 from pallas_kernels.gpu import tiling
 from pallas_kernels.gpu.mosaic import Target
 from pallas_kernels.gpu.plan import Tiling

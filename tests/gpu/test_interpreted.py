@@ -8,7 +8,7 @@ import pytest
 # The interpreter only prints the races that it finds, and has no public way to ask for them.
 from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
 
-from jaxint4.ops import gpu
+from jaxint4.ops.matmul import gpu
 from pallas_kernels.gpu.mosaic import Target
 from tests.gpu import attention_cases
 from tests.gpu.cases import CASES
@@ -25,7 +25,7 @@ def test_product_matches_the_dense_one_without_races(case):
     assert not get_races().races_found
 
 
-@pytest.mark.parametrize("case", attention_cases.CASES[:3], ids=str)
+@pytest.mark.parametrize("case", attention_cases.CASES[:4], ids=str)
 def test_attention_matches_numpy(case, monkeypatch):
     monkeypatch.setattr(gpu.device, "current_target", lambda: Target(cores=8, interpret=True))
     case.check()

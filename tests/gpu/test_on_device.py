@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.ops import gpu
-from jaxint4.ops.matmul import matmuls
+from jaxint4.ops.matmul import gpu
+from jaxint4.ops.matmul.api import matmuls
 from tests.gpu import attention_cases
 from tests.gpu.cases import CASES, FORMATS, Case
 

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxint4 as j4
-from jaxint4.core.trees import named_leaves
+from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.generation.prefill import prefill
 
 TOKENS = np.random.default_rng(1).integers(3, 259, (2, 24))
@@ -48,7 +48,8 @@ def test_matches_numpy_with_biases(make_checkpoint):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-tied", "llama3-rope-sharded", "mistral-window", "qwen2", "qwen3", "gemma3"]
+    "name",
+    ["llama-tied", "llama3-rope-sharded", "mistral-window", "qwen2", "qwen3", "gemma3", "smollm3"],
 )
 def test_matches_transformers(samples, name):
     model = j4.load(samples / f"float-{name}")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxint4.models.families import parse_config
-from jaxint4.models.rope import Rope
+from jaxint4.ops.attention.rope import Rope
 
 BASE = {
     "model_type": "llama",
@@ -16,7 +16,7 @@ BASE = {
 
 
 def attention(**changes):
-    return [block.attention for block in parse_config(BASE | changes).blocks]
+    return [block[0].attention for block in parse_config(BASE | changes).blocks]
 
 
 def test_gemma_dialects_agree():

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxint4 as j4
-from jaxint4.ops import cpu
-from jaxint4.ops.activations import byte_levels
 from jaxint4.ops.cpu import processor
-from jaxint4.ops.product import Product
+from jaxint4.ops.matmul import cpu
+from jaxint4.ops.matmul.activations import byte_levels
+from jaxint4.ops.matmul.product import Product
 
 HOST = processor.host()
 TYPES = ("float32", "bfloat16", "float16")

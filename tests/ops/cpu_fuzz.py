@@ -17,8 +17,8 @@ import warnings
 import jax
 import numpy as np
 
-from jaxint4.ops import cpu
 from jaxint4.ops.cpu import ffi, processor
+from jaxint4.ops.matmul import cpu
 from tests.ops.cpu_cases import REMOVED, assert_right, random_case, without
 
 CASES = 20  # for each seed and instruction set

@@ -6,7 +6,7 @@ import numpy as np
 from jax import P
 
 import jaxint4 as j4
-from jaxint4.core.lora import LoraArray
+from jaxint4.core.arrays.lora import LoraArray
 
 
 def normal(*shape):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.ops.activations import byte_levels, round_activations
-from jaxint4.ops.matmul import matmuls
+from jaxint4.ops.matmul.activations import byte_levels, round_activations
+from jaxint4.ops.matmul.api import matmuls
 
 
 def normal(*shape, seed=0):
@@ -80,7 +80,7 @@ def test_adapters_see_unrounded_activations(weight):
     assert_close(j4.matmul(x, adapted, activations="int4"), np.float64(expected))
 
 
-def test_explain_says_which_products_run(weight):  # R33
+def test_explain_says_which_products_run(weight):
     choice = j4.explain(normal(3, 200), weight, activations="int8")
     assert choice.fallback or "8-bit integer products; x is rounded to int8" in choice.reason
     reason = j4.explain(normal(3, 70), weight, activations="int8", transpose=True).reason

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.core.lora import LoraArray
-from jaxint4.ops.narrow import narrow_dot
+from jaxint4.core.arrays.lora import LoraArray
+from jaxint4.ops.matmul.narrow import narrow_dot
 
 
 def operands(stack):

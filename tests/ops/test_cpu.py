@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.ops import cpu, dispatch
 from jaxint4.ops.cpu import ffi, processor
-from jaxint4.ops.product import Product
+from jaxint4.ops.matmul import cpu, dispatch
+from jaxint4.ops.matmul.product import Product
 from tests.ops.cpu_cases import (
     HOST,
     REMOVED,
@@ -109,7 +109,7 @@ def test_a_value_that_is_not_finite_spoils_its_row_alone(rows, bad):
     assert finite[1:].all()
 
 
-def test_sums_are_float32_for_float16_activations():  # R07
+def test_sums_are_float32_for_float16_activations():
     weight = j4.quantize(np.full((128, 1), 0.01, np.float32), j4.INT4)
     result = j4.matmul(jnp.full((3, 128), 2000, jnp.float16), weight, implementation="cpu")
     np.testing.assert_allclose(np.asarray(result, float), 2560, 0.01)

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.ops import cpu
 from jaxint4.ops.cpu import processor, threads
-from jaxint4.ops.product import Product
+from jaxint4.ops.matmul import cpu
+from jaxint4.ops.matmul.product import Product
 
 pytestmark = pytest.mark.skipif(
     not processor.host().is_supported, reason="needs Linux on x86-64 with AVX2"

@@ -13,9 +13,9 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4.core import slow
-from jaxint4.ops import dispatch, xla
-from jaxint4.ops.matmul import matmuls
-from jaxint4.ops.product import Product
+from jaxint4.ops.matmul import dispatch, xla
+from jaxint4.ops.matmul.api import matmuls
+from jaxint4.ops.matmul.product import Product
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxint4.SlowPathWarning")
 

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 import jaxint4 as j4
-from jaxint4.reports import answers
-from jaxint4.reports.answers import exact_match
+from jaxint4.reports.evaluation import answers
+from jaxint4.reports.evaluation.answers import exact_match
 
 
 def scripted(monkeypatch, replies):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.core.trees import map_weights
-from jaxint4.reports import rounding
-from jaxint4.reports.diagnosis import diagnose
+from jaxint4.core.trees.leaves import map_weights
+from jaxint4.reports.diagnosis import rounding
+from jaxint4.reports.diagnosis.api import diagnose
 
 RANDOM = np.random.default_rng(0)
 TOKENS = RANDOM.integers(3, 259, (8, 128))

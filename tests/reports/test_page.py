@@ -7,7 +7,7 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4.reports import page, plots
-from jaxint4.reports.diagnosis import diagnose
+from jaxint4.reports.diagnosis.api import diagnose
 
 NAME = "<script>$\\x{$&"
 WEIGHT = jnp.float32(np.random.default_rng(0).normal(size=(64, 64)))

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxint4 as j4
-from jaxint4.models.cache import slots_for
+from jaxint4.ops.attention.cache import slots_for
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -110,7 +110,7 @@ def test_70b_from_its_config(large):
 
 
 @pytest.mark.parametrize(("platform", "layout"), [("gpu", "tiles"), ("tpu", "lanes")])
-def test_another_platform_has_its_own_padding_and_slow_paths_r33(platform, layout):
+def test_another_platform_has_its_own_padding_and_slow_paths(platform, layout):
     weight = j4.quantize(jnp.ones((96, 8)), j4.Format(group_size=24))
     result = j4.summary({"kernel": weight}, platform=platform)
     assert result.nbytes == weight.with_layout(layout).nbytes
@@ -172,3 +172,9 @@ def test_prints_any_tree_as_text():
 def test_a_bad_question_is_refused(int4_model, options, message):
     with pytest.raises(ValueError, match=message):
         j4.summary(int4_model, **options)
+
+
+def test_attention_is_explained_like_a_product(int4_model):
+    assert [x.implementation for x in j4.summary(int4_model).attention] == ["cpu"]
+    on_gpu = j4.summary(int4_model, platform="gpu")
+    assert "channels, not 16" in on_gpu.slow_paths[-1] and on_gpu.slow_paths[-1] in on_gpu.text()

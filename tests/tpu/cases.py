@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxint4 as j4
-from jaxint4.ops import tpu
-from jaxint4.ops.product import Product
+from jaxint4.ops.matmul import tpu
+from jaxint4.ops.matmul.product import Product
 from pallas_kernels.tpu.plan import plan_for
 
 F = j4.Format

@@ -10,7 +10,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 import jaxint4 as j4
-from jaxint4.ops import tpu
+from jaxint4.ops.matmul import tpu
 from tests.tpu.cases import CASES, Case
 
 pytestmark = pytest.mark.skipif(

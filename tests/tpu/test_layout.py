@@ -7,8 +7,8 @@ import pytest
 
 import jaxint4 as j4
 from benchmarks.tpu import abstract
-from jaxint4.core import packing
-from jaxint4.core.scales import read_scales, store_scales
+from jaxint4.core.formats import packing
+from jaxint4.core.formats.scales import read_scales, store_scales
 
 TABLE = np.random.default_rng(0).normal(size=(150, 330)).astype(np.float32)
 

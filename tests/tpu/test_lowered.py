@@ -12,8 +12,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 import jaxint4 as j4
 from benchmarks.tpu import abstract, layout_passes, llama70b, operations
-from jaxint4.ops import proof, tpu
-from jaxint4.ops.product import Product
+from jaxint4.ops import proof
+from jaxint4.ops.matmul import tpu
+from jaxint4.ops.matmul.product import Product
 from pallas_kernels.tpu.plan import plan_for
 from tests.tpu.cases import CASES, SYMMETRIC
 

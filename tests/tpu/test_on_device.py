@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxint4 as j4
-from jaxint4.ops import tpu
+from jaxint4.ops.matmul import tpu
 from tests.tpu.cases import CASES, Case
 
 pytestmark = [

@@ -7,14 +7,15 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxint4.checkpoints.files.tensors import FLOATS, Tensors
 from jaxint4.checkpoints.foreign import codes, gptq, integers
 from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.sharded import Piece
-from jaxint4.checkpoints.tensors import FLOATS, Tensors
-from jaxint4.core import packing
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.format import Format
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.core.formats import packing
+from jaxint4.core.formats.format import Format
+from jaxint4.models.names import HEAD, is_linear
 
 _SHIFTS = [0, 16, 4, 20, 8, 24, 12, 28]  # of eight consecutive outputs
 _FIXED = dict.fromkeys(("version", "format", "checkpoint_format"), "gemm") | {
@@ -37,7 +38,7 @@ def reader(settings: Settings) -> codes.Describe:
 
     def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module, inputs, outputs = layer
-        if not (module.endswith("_proj") or (head and module == "lm_head")):
+        if not (is_linear(module) or (head and module == HEAD)):
             return None
         own = gptq.own_settings(settings, module)
         if not own or is_left_out(module, bool(tensors and f"{module}.qweight" in tensors)):

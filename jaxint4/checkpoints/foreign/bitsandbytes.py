@@ -10,14 +10,15 @@ import numpy as np
 from jax import Array
 
 from jaxint4.checkpoints.checks import check_finite
+from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors
 from jaxint4.checkpoints.foreign import codes, integers
 from jaxint4.checkpoints.foreign.codes import Export, Grid, Layer, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.sharded import Piece
-from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.format import NF4, Format
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.core.formats.format import NF4, Format
 from jaxint4.models.files import parse_json
+from jaxint4.models.names import HEAD, is_linear
 
 BLOCKS = tuple(2**power for power in range(12, 4, -1))
 _USUAL_BLOCK = 64  # older releases take none smaller
@@ -47,7 +48,7 @@ def reader(settings: Settings) -> codes.Describe:
     def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module = layer.module
         is_packed = bool(tensors and f"{module}.weight.absmax" in tensors)
-        if not module.endswith("_proj") and not (module == "lm_head" and is_packed):
+        if not is_linear(module) and not (module == HEAD and is_packed):
             return None
         if is_left_out(module, is_packed):
             return None

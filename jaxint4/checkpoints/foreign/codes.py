@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxint4.checkpoints.files.tensors import Spec, Tensors
 from jaxint4.checkpoints.sharded import Piece
-from jaxint4.checkpoints.tensors import Spec, Tensors
-from jaxint4.core import packing
-from jaxint4.core.array import QuantizedArray, pack
-from jaxint4.core.format import Format
-from jaxint4.core.packing import PANEL
+from jaxint4.core.arrays.quantized import QuantizedArray, pack
+from jaxint4.core.formats import packing
+from jaxint4.core.formats.format import Format
+from jaxint4.core.formats.packing import PANEL
 
 WORDS = ("I32",)
 

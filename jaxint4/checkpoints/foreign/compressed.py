@@ -7,13 +7,14 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors
 from jaxint4.checkpoints.foreign import codes, integers
 from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.sharded import Piece
-from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.format import Format
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.core.formats.format import Format
+from jaxint4.models.names import EMBEDDING
 
 _PACKING = "pack-quantized"
 _READ = "format", "config_groups", "ignore", "quantization_status", "sparsity_config"
@@ -41,7 +42,7 @@ def reader(settings: Settings) -> codes.Describe:
 
     def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module = layer.module
-        kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
+        kind = "Embedding" if module.endswith(EMBEDDING) else "Linear"
         # The most specific target wins: a name, then a pattern, then a class.
         targets = [module, *(x for x in patterns if settings.starts(x[3:], module)), kind]
         found = [schemes[target] for target in targets if target in schemes]

@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Collection, Mapping
 
 from jaxint4.checkpoints.foreign import bitsandbytes, integers, packed
-from jaxint4.checkpoints.names import module_name
-from jaxint4.core.array import is_quantized
-from jaxint4.core.format import INT4, Format
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.formats.format import INT4, Format
 from jaxint4.core.paths import Patterns, select
-from jaxint4.core.trees import named_leaves
+from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.models.config import Config
-from jaxint4.models.decoder import TABLES, Model, weight_shapes
+from jaxint4.models.decoder import Model, weight_shapes
+from jaxint4.models.names import TABLES, module_name
 
 _GRIDS = {
     "gptq": ("int4", "int8"),

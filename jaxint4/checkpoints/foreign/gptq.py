@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxint4.checkpoints.files.tensors import FLOATS, Tensors
 from jaxint4.checkpoints.foreign import codes, integers
 from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.sharded import Piece
-from jaxint4.checkpoints.tensors import FLOATS, Tensors
-from jaxint4.core.array import QuantizedArray
-from jaxint4.core.format import Format
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.core.formats.format import Format
+from jaxint4.models.names import HEAD, is_linear
 
 PER_LAYER = ("bits", "group_size", "sym", "desc_act")
 # How the codes were chosen, or which kernel another loader should take.
@@ -46,7 +47,9 @@ def reader(settings: Settings) -> codes.Describe:
 
     def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
         module = layer.module
-        if not (module.endswith(chosen or "_proj") or (head and module == "lm_head")):
+        if not (
+            (module.endswith(chosen) if chosen else is_linear(module)) or (head and module == HEAD)
+        ):
             return None
         own = own_settings(settings, module)
         has_groups = bool(tensors and f"{module}.g_idx" in tensors)
@@ -69,7 +72,7 @@ def own_settings(settings: Settings, module: str) -> Settings | None:
 
 def skipping(floats: list[str]) -> dict[str, Any]:
     """The setting without which gptqmodel would give these layers random weights."""
-    rules: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in floats if name != "lm_head"}
+    rules: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in floats if name != HEAD}
     return {"dynamic": rules} if rules else {}
 
 

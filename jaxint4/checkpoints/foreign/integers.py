@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Mapping
 
 from jaxint4.checkpoints.foreign.codes import Grid
-from jaxint4.core.array import QuantizedArray
+from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.models.names import JOINED_BY_SERVERS
 
 Layers = Mapping[str, QuantizedArray]
 
 SERVED_GROUPS = (128, 64, 32)  # by vLLM's Marlin kernel, as is one scale per channel
-_FUSED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
 def check_grids(layers: Layers, grids: tuple[str, ...], *, ordered: bool = False) -> None:
@@ -54,7 +54,7 @@ def is_symmetric(weights: Iterable[QuantizedArray]) -> bool:
 def fused_name(module: str) -> str:
     """Layers that vLLM joins into one matrix give the same name."""
     parent, _, name = module.rpartition(".")
-    return f"{parent}.{_FUSED.get(name, name)}"
+    return f"{parent}.{JOINED_BY_SERVERS.get(name, name)}"
 
 
 def group_cautions(sizes: Iterable[int | None]) -> list[str]:

@@ -10,19 +10,24 @@ from jax.sharding import Mesh
 
 from jaxint4.checkpoints import dense
 from jaxint4.checkpoints.checks import check_finite
-from jaxint4.checkpoints.containers import Shapes
+from jaxint4.checkpoints.files.source import Source
+from jaxint4.checkpoints.files.tensors import Tensors
 from jaxint4.checkpoints.foreign import awq, bitsandbytes, compressed, gptq, integers
 from jaxint4.checkpoints.foreign.codes import Describe, Export, Layer, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
-from jaxint4.checkpoints.names import module_name, tensor_name
+from jaxint4.checkpoints.native.containers import Shapes
 from jaxint4.checkpoints.sharded import Piece, read_packed
-from jaxint4.checkpoints.source import Source
-from jaxint4.checkpoints.tensors import Tensors
-from jaxint4.core.array import is_quantized
-from jaxint4.core.format import Format
-from jaxint4.core.lora import base_of, is_lora
-from jaxint4.core.trees import named_leaves
-from jaxint4.models.decoder import TABLES, Model
+from jaxint4.core.arrays.lora import base_of, is_lora
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.core.formats.format import Format
+from jaxint4.core.trees.leaves import named_leaves
+from jaxint4.models.decoder import Model
+from jaxint4.models.names import (
+    HEAD,
+    TABLES,
+    module_name,
+    tensor_name,
+)
 
 LAYOUTS: dict[str, ModuleType] = {
     "gptq": gptq,
@@ -152,7 +157,7 @@ def _plan(model: Model, layout: str) -> Export:
             )
     kernels = [module_name(path) for path in weights if path not in TABLES]
     floats = [module for module in kernels if module not in layers]
-    export = LAYOUTS[layout].plan(layers, [*floats, "lm_head"], dense.float_type(model))
+    export = LAYOUTS[layout].plan(layers, [*floats, HEAD], dense.float_type(model))
     bits = {module: layers[module].format.bits if module in layers else 16 for module in kernels}
     return export._replace(cautions=export.cautions + fusion_cautions(layout, bits))
 

@@ -13,16 +13,17 @@ import numpy as np
 from jaxint4.checkpoints import dense
 from jaxint4.checkpoints.bases import Base, find_by_name
 from jaxint4.checkpoints.checks import check_finite
+from jaxint4.checkpoints.files.shards import write_file
+from jaxint4.checkpoints.files.source import Source
+from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors, read_metadata
 from jaxint4.checkpoints.foreign.settings import Settings
-from jaxint4.checkpoints.names import module_name
-from jaxint4.checkpoints.shards import write_file
-from jaxint4.checkpoints.source import Source
-from jaxint4.checkpoints.tensors import FLOATS, Spec, Tensors, read_metadata
-from jaxint4.core.lora import LoraArray, is_lora
+from jaxint4.core.arrays.lora import LoraArray, is_lora
 from jaxint4.core.paths import list_names
-from jaxint4.core.trees import dequantize, named_leaves
-from jaxint4.models.decoder import TABLES, Model
+from jaxint4.core.trees.leaves import named_leaves
+from jaxint4.core.trees.quantizing import dequantize
+from jaxint4.models.decoder import Model
 from jaxint4.models.files import RESCALED, parse_json
+from jaxint4.models.names import EMBEDDING, HEAD, TABLES, is_linear, module_name
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "jaxint4-base"  # a subfolder, for a base that other tools can find nowhere else
@@ -101,7 +102,7 @@ def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArra
     ranks, wanted = {}, dict[str, Spec]()
     for path in paths:
         rank = ranks[path] = _own(settings, path, "rank_pattern", "r").count("r", 8)
-        rows, columns = weights[path].shape[:: -1 if path == "lm_head" else 1]
+        rows, columns = weights[path].shape[:: -1 if path == HEAD else 1]
         first, second = _factor_names(path)
         wanted |= {first: ((rank, rows), FLOATS), second: ((columns, rank), FLOATS)}
     tensors = Tensors(source, WEIGHTS)
@@ -114,7 +115,7 @@ def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArra
     adapters = {}
     for path, rank in ranks.items():
         down, up = (tensors[name].astype(np.float32) for name in _factor_names(path))
-        a, b = map(jnp.asarray, (up, down) if path == "lm_head" else (down.T, up.T))
+        a, b = map(jnp.asarray, (up, down) if path == HEAD else (down.T, up.T))
         for factor in (a, b):
             check_finite(f"The adapter of {path}", factor)
         alpha = _own(settings, path, "alpha_pattern", "lora_alpha").number("lora_alpha", 8)
@@ -124,7 +125,7 @@ def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArra
 
 
 def _factor_names(path: str) -> list[str]:
-    form = "lora_embedding_{}" if path == "embed_tokens" else "lora_{}.weight"
+    form = "lora_embedding_{}" if path == EMBEDDING else "lora_{}.weight"
     return [f"{_PREFIX}{module_name(path)}.{form.format(letter)}" for letter in "AB"]
 
 
@@ -132,9 +133,7 @@ def _is_target(settings: Settings, module: str) -> bool:
     def among(key: str) -> bool:
         if isinstance(pattern := settings.get(key), str):
             is_all = pattern == "all-linear"
-            return (
-                module.endswith("_proj") if is_all else settings.starts(rf"(?:{pattern})\Z", module)
-            )
+            return is_linear(module) if is_all else settings.starts(rf"(?:{pattern})\Z", module)
         return f".{module}".endswith(tuple(f".{name}" for name in settings.names(key)))
 
     if among("exclude_modules") or not among("target_modules"):
@@ -182,7 +181,7 @@ def write(model: Model, folder: Path, base: Base) -> None:
     adapters, tensors = adapters_of(model), dict[str, np.ndarray]()
     for path, lora in adapters.items():
         a, b = (np.asarray(x).astype(lora.compute_dtype) for x in jax.device_get((lora.a, lora.b)))
-        factors = (b, a) if path == "lm_head" else (a.T, b.T)
+        factors = (b, a) if path == HEAD else (a.T, b.T)
         tensors |= dict(zip(_factor_names(path), factors, strict=True))
     write_file(folder / WEIGHTS, tensors, {_RECORD: json.dumps(base.to_json())})
 

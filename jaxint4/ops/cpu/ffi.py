@@ -6,8 +6,9 @@ import pathlib
 import re
 
 import jax
+import numpy as np
 
-from jaxint4.ops.cpu import threads
+from jaxint4.ops.cpu import floats, processor, threads
 from jaxint4.ops.cpu.ir import I32, I64, PTR, VOID, Function, Module
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.processor import Processor, compile_function
@@ -40,6 +41,18 @@ def version() -> tuple[int, ...]:
     except OSError:
         return ()
     return tuple(map(int, re.findall(rb"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def obstacle(*dtypes: np.dtype) -> str | None:
+    """Returns why no generated code can run here on these float types, or None if it can."""
+    if not (host := processor.host()).is_supported:
+        return f"it needs Linux on x86-64 with AVX2, FMA and F16C, and this is {host.name}"
+    if version() not in KNOWN_VERSIONS:
+        name = ".".join(map(str, version())) or "unreadable"
+        return f"this jaxlib's FFI version ({name}) is not one the CPU kernel knows"
+    if odd := [dtype for dtype in dtypes if dtype.name not in floats.STORAGE]:
+        return f"the CPU kernel takes float32, bfloat16 and float16, not {odd[0]}"
+    return None
 
 
 def register(name: str, module: Module, processor: Processor) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxint4.core.calls import Packed, as_arguments, check_call, pack, unbind
-from jaxint4.core.stand_in import stand_in, tracing
-from jaxint4.core.trees import map_weights
+from jaxint4.core.arrays.stand_in import stand_in, tracing
+from jaxint4.core.trees.calls import Packed, as_arguments, check_call, pack, unbind
+from jaxint4.core.trees.leaves import map_weights
 from jaxint4.ops.fuse import state
 from jaxint4.ops.fuse.control import CONTROL
 from jaxint4.ops.fuse.derivatives import DERIVATIVES

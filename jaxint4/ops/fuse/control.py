@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxint4.core.contractions import scan_operands
+from jaxint4.core.trees.contractions import scan_operands
 from jaxint4.ops.fuse.replay import Replay
 from jaxint4.ops.fuse.views import STACK, UnfusedError, View, element
 

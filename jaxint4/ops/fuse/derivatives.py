@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from jaxint4.core.lora import is_lora
-from jaxint4.core.stand_in import tracing
+from jaxint4.core.arrays.lora import is_lora
+from jaxint4.core.arrays.stand_in import tracing
 from jaxint4.ops.fuse.products import arrange
 from jaxint4.ops.fuse.replay import Replay
 from jaxint4.ops.fuse.views import COLUMNS, ROWS, STACK, UnfusedError, View, pick

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxint4.core.array import is_quantized
-from jaxint4.core.lora import base_of, is_lora, matrix_axes
+from jaxint4.core.arrays.lora import base_of, is_lora, matrix_axes
+from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.slow import warn_once
+from jaxint4.ops.choice import Choice
 from jaxint4.ops.fuse.views import COLUMNS, ROWS, STACK, UnfusedError, View, pick, view_of
-from jaxint4.ops.matmul import explain, matmul
-from jaxint4.ops.product import Choice
+from jaxint4.ops.matmul.api import explain, matmul
 
 
 @dataclasses.dataclass(frozen=True)

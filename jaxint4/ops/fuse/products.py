@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxint4.core.contractions import is_patchwise
+from jaxint4.core.trees.contractions import is_patchwise
 from jaxint4.ops.fuse import experts
 from jaxint4.ops.fuse.kernels import Kernels
 from jaxint4.ops.fuse.views import COLUMNS, ROWS, STACK, UnfusedError, View, pick

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxint4.core.contractions import UNCHANGING
-from jaxint4.core.stand_in import stand_in_p
+from jaxint4.core.arrays.stand_in import stand_in_p
+from jaxint4.core.trees.contractions import UNCHANGING
 from jaxint4.ops.fuse.kernels import Kernels, with_adapter
 from jaxint4.ops.fuse.products import PRODUCTS, decode, is_wide_float
 from jaxint4.ops.fuse.views import COLUMNS, MOVES, ROWS, UnfusedError, View

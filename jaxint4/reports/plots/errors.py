@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxint4.reports.findings import Diagnosis
+from jaxint4.reports.diagnosis.findings import Diagnosis
+from jaxint4.reports.diagnosis.rounding import GRIDS
 from jaxint4.reports.plots import style
-from jaxint4.reports.rounding import GRIDS
 
 _MOST_SHOWN = 64  # weights of one channel
 

@@ -7,11 +7,11 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxint4.calibration.passes import LINEARS
 from jaxint4.core.paths import list_names
-from jaxint4.reports.findings import Damage, Diagnosis
+from jaxint4.models.names import LINEARS
+from jaxint4.reports.diagnosis.findings import Damage, Diagnosis
 from jaxint4.reports.plots import style
-from jaxint4.reports.summary_text import place_of
+from jaxint4.reports.summary.text import place_of
 
 _METRICS = {
     "kl": "KL from rounding that layer alone, in nats",

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxint4.core.format import INT4, NF4, Format
-from jaxint4.reports.bits import format_bits
-from jaxint4.reports.layer import Layer
+from jaxint4.core.formats.format import INT4, NF4, Format
 from jaxint4.reports.plots import style
-from jaxint4.reports.summary import Summary
+from jaxint4.reports.summary.api import Summary
+from jaxint4.reports.summary.bits import format_bits
+from jaxint4.reports.summary.layer import Layer
 from jaxint4.reports.text import size
 
 _PRECISIONS: dict[str, int | Format] = {

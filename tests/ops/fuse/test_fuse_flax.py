@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import jaxint4 as j4
-from jaxint4.core.trees import named_leaves
+from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.ops.fuse import fuse, weight_uses
 
 pytestmark = pytest.mark.filterwarnings("error::jaxint4.SlowPathWarning")

@@ -197,7 +197,7 @@ UNFUSED = {
 
 
 @pytest.mark.parametrize("why", UNFUSED)
-def test_r33_no_fused_form_warns_by_name_or_raises(why):
+def test_no_fused_form_warns_by_name_or_raises(why):
     shape, fn = UNFUSED[why]
     tree = {"up": j4.quantize(normal(*shape), axes=range(len(shape) - 1))}
 

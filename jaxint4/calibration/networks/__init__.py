@@ -1,0 +1,1 @@
+"""Running a model so as to see each linear layer's inputs and gradients."""

@@ -1,0 +1,235 @@
+"""Our decoder as a `Network`. It holds one block at a time, so the others can stay on disk."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxint4.calibration.memory import release_freed
+from jaxint4.calibration.networks import folding, passes
+from jaxint4.calibration.networks.base import (
+    Matrix,
+    Part,
+    Plan,
+    Reduce,
+    as_matrix,
+    outer_sum,
+    rows,
+)
+from jaxint4.calibration.solver.gptq import Solution, Statistics, check_finite, solve
+from jaxint4.core.arrays.sharding import placed_mesh, to_host
+from jaxint4.core.progress import Progress
+from jaxint4.core.trees.leaves import named_leaves
+from jaxint4.core.trees.meshes import place_weight
+from jaxint4.models.block import Block, build_block
+from jaxint4.models.decoder import Model
+from jaxint4.models.names import kernel_path, path_in, place_of
+from jaxint4.models.stage import Site, Stage
+from jaxint4.ops.matmul.api import matmul
+
+
+class Streams(NamedTuple):
+    """The residual stream [windows, time, hidden] of each model."""
+
+    student: Array
+    teacher: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """A batch is a window of tokens, and `dtype` the type that activations take."""
+
+    tree: Model
+    dtype: DTypeLike = jnp.bfloat16
+    has_attention_sink = True
+
+    @property
+    def gated(self) -> frozenset[str]:
+        return frozenset(name for x in self.tree.config.sites if x.is_gated for name in x.layers)
+
+    @property
+    def output_width(self) -> int:
+        return sum(
+            width for x in self.tree.config.sites if not x.is_gated for _, width in x.outputs
+        )
+
+    def matrices(self) -> Iterator[Matrix]:
+        for index, block in enumerate(self.tree.layers):
+            for name, kernel in block.kernels.items():
+                yield Matrix(path := kernel_path(index, name), path, kernel)
+
+    def kernel(self, path: str) -> Any:
+        index, layer = place_of(path)
+        return self.tree.layers[index].kernels[layer]
+
+    def norms(self) -> dict[str, tuple[Array, float]]:
+        return {
+            path_in(index, name): (weight, block.stages[0].norm.offset)
+            for index, block in enumerate(self.tree.layers)
+            for name, weight in block.norms.items()
+        }
+
+    def replace(self, weights: Mapping[str, Any]) -> Self:
+        def block(index: int, stages: tuple[Stage, ...]) -> Block:
+            old = functools.cache(lambda: _by_path(index, self.tree.layers[index]))
+
+            def weight(name: str, _: Any) -> Any:
+                return (weights if (path := path_in(index, name)) in weights else old())[path]
+
+            return build_block(stages, weight)
+
+        blocks = tuple(block(*pair) for pair in enumerate(self.tree.config.blocks))
+        return dataclasses.replace(self, tree=self.tree.with_blocks(blocks))
+
+    def embed(self, tokens: Any) -> Array:
+        return dataclasses.replace(self.tree, dtype=np.dtype(self.dtype)).embed(jnp.asarray(tokens))
+
+    def end(self, windows: Any) -> tuple[Model, Array]:
+        """Returns the model without its blocks, and the stream that leaves the last of them."""
+        streams = [self.embed(window[None]) for window in windows]
+        for block in self.tree.layers:
+            streams = jax.block_until_ready([passes.forward(block, x) for x in streams])
+        return self.tree.with_blocks(()), jnp.concatenate(streams)
+
+    def distance(self, teacher: Self, batches: Any) -> float:
+        return float(passes.kl(self.end(batches), teacher.end(batches)))
+
+    def backward(
+        self, batch: Any, towards: Array | Self, reduce: Reduce, first_counts: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        streams = [self.embed(windows := np.atleast_2d(batch))]
+        for block in self.tree.layers:
+            streams.append(passes.forward(block, streams[-1]))
+        end = self.tree.with_blocks(()), streams.pop()
+        if isinstance(towards, Decoder):
+            gradient = passes.kl_gradient(end, towards.end(windows))
+        else:
+            gradient = passes.random_gradient(end, towards)
+        gradient = gradient if first_counts else gradient.at[:, 0].set(0)
+        for index in reversed(range(len(streams))):
+            block = self.tree.layers[index]
+            gradient, sums, norms = passes.backward(block, streams.pop(), gradient, reduce)
+            yield from ((kernel_path(index, name), sums[name]) for name in reversed(block.kernels))
+            yield from ((path_in(index, name), norm) for name, norm in norms.items())
+
+    def check_activations(self) -> None:
+        """Raises at the first layer whose input is not finite, if a few tokens show one."""
+        x = self.embed(np.arange(min(64, self.tree.config.vocab, self.tree.config.context))[None])
+        for index, block in enumerate(self.tree.layers):
+            x, inputs = passes.traced(block, x, block.stages)
+            for name, value in [*inputs.items(), ([*inputs][-1], x)]:
+                check_finite(value, kernel_path(index, name))
+
+    def sweep(
+        self, batches: Sequence[Any], plan: Plan, done: list[Any], state: Any, progress: Progress
+    ) -> Iterator[Part]:
+        streams = Streams(*state) if done else Streams(*[self.embed(batches)] * 2)
+        for index in range(len(done), len(self.tree.layers)):
+            block, streams, solutions = _solve_block(self.tree.layers[index], index, streams, plan)
+            named = {kernel_path(index, name): one for name, one in solutions.items()}
+            yield Part(_by_path(index, block), named, tuple(streams))
+            progress(index + 1, len(self.tree.layers))
+
+
+def _by_path(index: int, block: Block) -> dict[str, Any]:
+    return {path_in(index, leaf.names[0]): leaf.value for leaf in named_leaves(block)}
+
+
+def _solve_block(
+    teacher: Block, index: int, streams: Streams, plan: Plan
+) -> tuple[Block, Streams, dict[str, Solution]]:
+    path_of = functools.partial(kernel_path, index)
+    grids: Any = {n: plan.grids[path_of(n)] for n in teacher.kernels if path_of(n) in plan.grids}
+    if not plan.recipe.feedback:  # only the float model runs
+        block, after, solutions = folding.solve_awq(teacher, streams.teacher, grids, path_of)
+        return _with_solved(block, solutions), Streams(after, after), solutions
+
+    known: Any = {name: plan.sensitivity.pop(path_of(name), None) for name in grids}
+    if plan.recipe.smooth:
+        teacher, divided = folding.smoothed(teacher, streams.teacher, grids)
+        known |= {n: known[n].with_outputs_divided(divided[n]) for n in divided if known.get(n)}
+    student, solutions = teacher, {}
+    for stage, site in teacher.sites:
+        firsts = {n: known[n] and known[n].first_token for n in site.layers if n in grids}
+        sums, kept, after = _observe(stage, site, student, teacher, streams, firsts)
+        for name in firsts:
+            release_freed()
+            seen = Statistics(*sums.pop(name))._replace(outputs=known[name] and known[name].outputs)
+            solutions[name] = _solve(teacher.kernels[name], seen, grids[name], plan, path_of(name))
+        student = _with_solved(teacher, solutions)
+        if site.joins_stream:
+            streams = Streams(_advance(stage, site, student, streams.student, kept), after)
+        del kept
+    return student, streams, solutions
+
+
+def _with_solved(block: Block, solutions: Mapping[str, Solution]) -> Block:
+    return block.with_kernels({name: one.weight for name, one in solutions.items()})
+
+
+def _solve(kernel: Any, seen: Statistics, grid: Any, plan: Plan, path: str) -> Solution:
+    """On a mesh, each process solves the whole layer on one device, and all keep their pieces."""
+
+    def own_copy(leaf: Any) -> Any:
+        return jnp.asarray(to_host(leaf)) if isinstance(leaf, Array) else leaf
+
+    weight = kernel if isinstance(kernel, Array) else as_matrix(kernel)
+    if mesh := placed_mesh(weight):
+        weight, seen, grid = jax.tree.map(own_copy, (weight, seen, grid))
+    solution = solve(weight, seen, grid, plan.recipe.damping, path, smooth=False)
+    solved = dataclasses.replace(solution.weight, dtype=kernel.dtype)
+    return solution._replace(weight=place_weight(path, solved, mesh) if mesh else solved)
+
+
+@functools.partial(jax.jit, static_argnames=("stage", "site"))
+def _observe(
+    stage: Stage, site: Site, student: Block, teacher: Block, streams: Streams, firsts: Any
+) -> tuple[dict[str, tuple[Array, Array]], Array | None, Array]:
+    """Returns each layer's Hessian and cross term, and for a stage's last site two more arrays.
+
+    Those are the student's inputs, if they are narrow enough to keep, and the teacher's stream.
+    """
+    layer, is_kept = site.layers[0], site.joins_stream and site.inputs <= 2 * stage.hidden
+
+    def window(pair: Streams) -> tuple[Any, Any]:
+        ours, theirs = (stream[None] for stream in pair)
+        x, (after, inputs) = (
+            passes.traced(student, ours, [stage])[1][layer],
+            passes.traced(teacher, theirs, [stage]),
+        )
+        miss, weights = rows(inputs[layer] - x), jnp.ones(x.shape[1])
+        if site.joins_stream:
+            miss = matmul(miss, teacher.kernels[layer])
+            if not stage.output_norm:  # then this layer can undo the stream's error too
+                miss += rows(theirs - ours) / stage.multiplier
+                weights = passes.token_weights(theirs[0], after[0])
+        sums = {}
+        for name, first in firsts.items():
+            root = (weights if first is None else weights.at[0].set(jnp.sqrt(first)))[:, None]
+            seen, missed = ((a * root).astype(a.dtype) for a in (rows(x), miss))
+            sums[name] = outer_sum(seen, seen), outer_sum(seen, missed)
+        return sums, (x[0] if is_kept else None, after[0] if site.joins_stream else None)
+
+    def add(totals: Any, pair: Streams) -> tuple[Any, Any]:
+        sums, kept = window(pair)
+        return jax.tree.map(jnp.add, totals, sums), kept
+
+    shapes = jax.eval_shape(window, Streams(*(stream[0] for stream in streams)))[0]
+    sums, (kept, after) = lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), streams)
+    if not site.joins_stream:  # the miss was summed in the inputs, which are the narrower side
+        sums = {n: (own, cross @ as_matrix(teacher.kernels[n])) for n, (own, cross) in sums.items()}
+    return sums, kept, after
+
+
+@functools.partial(jax.jit, static_argnames=("stage", "site"))
+def _advance(stage: Stage, site: Site, student: Block, stream: Array, kept: Array | None) -> Array:
+    if kept is None:
+        return lax.map(lambda x: passes.traced(student, x[None], [stage])[0][0], stream)
+    last = student.weights[site.layers[0]]
+    return lax.map(lambda pair: stage.join(student.weights, pair[0], last(pair[1])), (stream, kept))

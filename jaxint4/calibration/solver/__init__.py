@@ -1,0 +1,1 @@
+"""Choosing the codes and scales of one matrix, given what it saw."""

@@ -1,0 +1,1 @@
+"""The text that a language model is calibrated on."""

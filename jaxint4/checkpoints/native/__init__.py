@@ -1,0 +1,1 @@
+"""jaxint4's own layout."""

@@ -1,0 +1,1 @@
+"""The values that stand where a weight stood."""

@@ -1,0 +1,1 @@
+"""Functions from one tree of weights to another."""

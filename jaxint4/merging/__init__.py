@@ -1,0 +1,1 @@
+"""Merging adapters into a quantized base."""

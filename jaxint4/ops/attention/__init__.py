@@ -1,0 +1,1 @@
+"""Causal attention, its KV cache, and its kernels for each device."""

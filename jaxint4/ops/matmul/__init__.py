@@ -1,0 +1,1 @@
+"""The matrix product, and its kernels for each device."""

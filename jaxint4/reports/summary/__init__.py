@@ -1,0 +1,1 @@
+"""A model's formats, sizes, kernels and memory budget."""

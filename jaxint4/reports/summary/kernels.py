@@ -1,0 +1,72 @@
+"""Which kernel each weight will meet."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxint4.core.arrays.lora import base_of
+from jaxint4.core.arrays.quantized import is_quantized
+from jaxint4.models.attention import SelfAttention
+from jaxint4.models.decoder import Model
+from jaxint4.models.names import EMBEDDING, HEAD
+from jaxint4.ops.attention import api as attention
+from jaxint4.ops.choice import Choice
+from jaxint4.ops.matmul.api import explain
+from jaxint4.reports.summary.budget import is_table
+from jaxint4.reports.summary.outline import once_per_shape
+
+FLOAT = Choice("xla", "the weight is float, so the function's own code runs")
+_LOOKUP = Choice("lookup", "only the rows of the tokens are read")
+
+
+def in_model(matrices: Mapping[str, Any], dtype: np.dtype, rows: int) -> dict[str, Choice]:
+    """For one step of decoding."""
+    linear, head = (
+        once_per_shape(functools.partial(_explain, rows, dtype, transpose))
+        for transpose in (False, True)
+    )
+    choices = {name: (head if is_table(name) else linear)(w) for name, w in matrices.items()}
+    return choices | ({EMBEDDING: _LOOKUP} if HEAD in matrices else {})
+
+
+def in_attention(model: Model, rows: int, cache: str | None) -> tuple[Choice, ...]:
+    """For one step of decoding. Layers that get the same choice are listed once."""
+    stages = (stage for block in model.config.blocks for stage in block)
+    configs = dict.fromkeys(x.attention for x in stages if isinstance(x, SelfAttention))
+    choices = (attention.explain(x, rows, model.dtype, cache or model.dtype) for x in configs)
+    return tuple(dict.fromkeys(choices))
+
+
+def in_matmul(matrices: Mapping[str, Any], rows: int) -> dict[str, Choice]:
+    """For each quantized matrix, were it given to `matmul`. The tree's own code may differ."""
+    choose = once_per_shape(lambda w: _explain(rows, w.dtype, w.in_axes == (1,), w))
+    return {
+        name: _LOOKUP if is_table(name) else choose(base)
+        for name, weight in matrices.items()
+        if is_quantized(base := base_of(weight))
+        and (len(base.weight_shape), len(base.in_axes)) == (2, 1)
+    }
+
+
+def in_function(fn: Callable[..., Any], tree: Any, args: Any) -> dict[str, Choice]:
+    """For `fuse(fn)`. Of a weight's several uses, the slowest kind stands for it."""
+    from jaxint4.ops.fuse import weight_uses
+
+    def telling(uses: list[Any]) -> Choice:
+        use = max(uses, key=lambda use: (not use.fused, use.kind != "lookup", use.rows))
+        return (
+            dataclasses.replace(use.choice, implementation="lookup")
+            if use.kind == "lookup"
+            else use.choice
+        )
+
+    return {name: telling(uses) for name, uses in weight_uses(tree, fn, args).items() if uses}
+
+
+def _explain(rows: int, dtype: np.dtype, transpose: bool, weight: Any) -> Choice:
+    x: Any = jax.ShapeDtypeStruct((rows, weight.shape[-1 if transpose else -2]), dtype)
+    return explain(x, weight, transpose=transpose)
