@@ -2,8 +2,8 @@
 
     uv run --with scikit-image --with scikit-learn python examples/vit.py [PHOTO ...]
 
-Crops of every other photograph calibrate it, and crops of the rest measure it. By default the
-photographs are those that come with scikit-image and scikit-learn.
+Crops of every other photograph calibrate it, and new crops of all of them measure it. By default
+the photographs are those that come with scikit-image and scikit-learn.
 """
 
 import argparse
@@ -112,16 +112,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("photos", nargs="*", type=Path)
     parser.add_argument("--methods", nargs="+", default=["nearest", "awq", "gptq", "best"])
+    parser.add_argument("--crops", type=int, default=16, help="of each photograph, to measure on")
     options, rng = parser.parse_args(), np.random.default_rng(0)
     if len(photos := options.photos or bundled_photos()) < 2:
         parser.error("name two or more photographs, or install scikit-image and scikit-learn")
     batches = [crops(path, 4, rng) for path in photos[::2]]
-    held_out = [crops(path, 8, rng) for path in photos[1::2]]
+    validation = [crops(path, options.crops, rng) for path in photos]
 
     params, apply = pretrained(), j4.fuse(ViT().apply, strict=True)
 
     def predict(params: Any) -> np.ndarray:
-        return np.concatenate([nn.log_softmax(apply(params, images)) for images in held_out])
+        return np.stack([nn.log_softmax(apply(params, images)) for images in validation])
 
     wanted = predict(params)
     for method in options.methods:
@@ -131,12 +132,15 @@ def main() -> None:
         else:
             small = j4.calibrate(params, j4.INT4, batches, method, fn=ViT().apply)
         seconds, found = time.process_time() - start, predict(small)
-        same = (found.argmax(1) == wanted.argmax(1)).sum()
-        kl = optax.losses.kl_divergence_with_log_targets(found, wanted).mean()
+        kl = np.asarray(optax.losses.kl_divergence_with_log_targets(found, wanted))
+        seen, unseen = (
+            f"{x.mean():.4f} ± {x.std() / x.size**0.5:.4f}" for x in (kl[::2], kl[1::2])
+        )
+        agreement = (found.argmax(-1) == wanted.argmax(-1)).mean()
         megabytes = sum(leaf.nbytes for leaf in jax.tree.leaves(small)) / 1e6
         print(
-            f"{method:8} top-1 agrees on {same} of {len(found)}, KL {kl:.4f}, "
-            f"{megabytes:.1f} MB, made in {seconds:.0f} s of CPU time",
+            f"{method:8} KL {seen} on the calibration's photographs and {unseen} on the others, "
+            f"top-1 agreement {agreement:.1%}, {megabytes:.1f} MB, {seconds:.0f} s of CPU time",
             flush=True,
         )
 
