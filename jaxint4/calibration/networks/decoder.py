@@ -13,15 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxint4.calibration.memory import release_freed
 from jaxint4.calibration.networks import folding, passes
-from jaxint4.calibration.networks.base import (
-    Matrix,
-    Part,
-    Plan,
-    Reduce,
-    as_matrix,
-    outer_sum,
-    rows,
-)
+from jaxint4.calibration.networks.base import Matrix, Part, Plan, Reduce, as_matrix, outer_sum, rows
 from jaxint4.calibration.solver.gptq import Solution, Statistics, check_finite, solve
 from jaxint4.core.arrays.sharding import placed_mesh, to_host
 from jaxint4.core.progress import Progress

@@ -1,28 +1,24 @@
 """Any tree as a `Network`, given a function that runs it. It is tapped through `fuse`."""
 
-import collections
 import dataclasses
 import functools
 import itertools
-import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxint4.calibration.networks.base import (
     Matrix,
     Part,
     Plan,
     Reduce,
-    gradient_tap,
     outer_sum,
-    zero_sums,
 )
-from jaxint4.calibration.networks.function_taps import Pair, run_tapped
+from jaxint4.calibration.networks.function_taps import Programs, difference
 from jaxint4.calibration.networks.stacks import matrix_at, names_in, restacked
 from jaxint4.calibration.solver import awq
 from jaxint4.calibration.solver.gptq import (
@@ -71,54 +67,6 @@ def check_one_device(*trees: Any) -> None:
         raise ValueError("With fn=, the tree and the batches must be on one device. Shard after.")
 
 
-class Programs:
-    """The compiled passes of one function. Each compiles once for each shape of batch."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn, self.seen = fn, collections.defaultdict[tuple[str, int], list[Any]](list)
-        self.outputs, self.record = jax.jit(self._outputs), jax.jit(self._record)
-        self.backward = jax.jit(self._backward, static_argnames="reduce")
-
-    def _outputs(self, packed: Packed) -> list[Array]:
-        return run_tapped(self._fn, packed, {}, {}, lambda *_: jnp.zeros(()))
-
-    def _record(self, packed: Packed, students: Any, flags: Any) -> None:
-        """Inputs leave through a callback, since a loop or a branch has no other way out."""
-
-        def keep(path: str, position: Any, *inputs: Any) -> None:
-            self.seen[path, int(position)].extend(map(np.array, inputs))
-
-        def tap(path: str, pair: Pair, x: Array | None, product: Any) -> Array:
-            is_rounded, is_wanted, position = pair.own
-            tell = functools.partial(
-                jax.debug.callback, functools.partial(keep, path), ordered=True
-            )
-            if x is not None:
-                lax.cond(is_wanted, lambda: tell(position, x), lambda: tell(position))
-            return lax.cond(
-                is_rounded, lambda: product(pair.student), lambda: product(pair.teacher)
-            )
-
-        run_tapped(self._fn, packed, students, flags, tap)
-
-    def _backward(self, packed: Packed, students: Any, towards: Any, reduce: Reduce) -> Any:
-        def tap(path: str, pair: Pair, x: Array | None, product: Any) -> Array:
-            y, own = product(pair.teacher), functools.partial(reduce, path)
-            return y if x is None else gradient_tap(own, y, x, pair.student, pair.own)
-
-        def zeros(path: str, like: QuantizedArray) -> Any:
-            sides = (jax.ShapeDtypeStruct((2, n), np.float32) for n in (like.inputs, like.outputs))
-            one = zero_sums(functools.partial(reduce, path), matrix_at(like, 0, like), *sides)
-            return jax.tree.map(lambda a: a[None].repeat(math.prod(like.stack_shape), 0), one)
-
-        sums = {path: zeros(path, like) for path, like in students.items()}
-        outputs, pull = jax.vjp(lambda own: run_tapped(self._fn, packed, students, own, tap), sums)
-        if isinstance(towards, list):
-            return pull(list(map(_difference, outputs, towards)))[0]
-        pairs = zip(jax.random.split(towards, len(outputs)), outputs, strict=True)
-        return pull([jax.random.rademacher(key, y.shape, y.dtype) for key, y in pairs])[0]
-
-
 @dataclasses.dataclass(frozen=True)
 class Function:
     """A batch is a tuple of the function's other arguments.
@@ -164,7 +112,7 @@ class Function:
         return self.programs.outputs(self._call(batch))
 
     def distance(self, teacher: Self, batches: Sequence[Any]) -> float:
-        gaps = (map(_difference, self.outputs(x), teacher.outputs(x)) for x in batches)
+        gaps = (map(difference, self.outputs(x), teacher.outputs(x)) for x in batches)
         return sum(float((gap.astype(jnp.float32) ** 2).sum()) for some in gaps for gap in some)
 
     def backward(self, batch: Any, towards: Array | Self, reduce: Reduce) -> Iterator[Any]:
@@ -258,10 +206,6 @@ def _in_parts(widths: Mapping[str, Any], sweeps: int) -> Iterator[list[str]]:
         part.append(name)
         held += 16 * width**2
     yield part
-
-
-def _difference(ours: Array, theirs: Array) -> Array:
-    return jnp.where(jnp.isfinite(theirs), ours - theirs, 0).astype(ours.dtype)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -1,14 +1,19 @@
-"""Running any function through `fuse`, with a say in each product of some of its weights."""
+"""Running any function through `fuse`, to see the inputs and gradients of its matrices."""
 
+import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxint4.calibration.networks.base import Reduce, gradient_tap, zero_sums
+from jaxint4.calibration.networks.stacks import matrix_at
 from jaxint4.core.arrays.lora import is_lora
 from jaxint4.core.arrays.quantized import QuantizedArray, is_quantized, over_stack, to_matrix
 from jaxint4.core.trees.calls import Packed
@@ -18,7 +23,7 @@ from jaxint4.ops.fuse.kernels import Kernels
 from jaxint4.ops.fuse.views import COLUMNS, ROWS, View
 
 
-class Pair(NamedTuple):
+class _Pair(NamedTuple):
     """A matrix as the tree has it and as it is rounded, with its own slice of the tap's arrays."""
 
     teacher: Any
@@ -26,12 +31,64 @@ class Pair(NamedTuple):
     own: Any
 
 
-# Given a weight's path, a `Pair`, its inputs, and a function that multiplies them by either matrix,
+# Given a weight's path, a `_Pair`, its inputs, and a function that multiplies them by either matrix,
 # returns the product. The inputs are None where the matrix is used transposed.
-Tap = Callable[[str, Pair, Array | None, Callable[[Any], Array]], Array]
+Tap = Callable[[str, _Pair, Array | None, Callable[[Any], Array]], Array]
 
 
-def run_tapped(
+class Programs:
+    """The compiled passes of one function. Each compiles once for each shape of batch."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn, self.seen = fn, collections.defaultdict[tuple[str, int], list[Any]](list)
+        self.outputs, self.record = jax.jit(self._outputs), jax.jit(self._record)
+        self.backward = jax.jit(self._backward, static_argnames="reduce")
+
+    def _outputs(self, packed: Packed) -> list[Array]:
+        return _floats_in(run(self._fn, packed, Kernels(quiet=True)))
+
+    def _record(self, packed: Packed, students: Any, flags: Any) -> None:
+        """Inputs leave through a callback, since a loop or a branch has no other way out."""
+
+        def keep(path: str, position: Any, *inputs: Any) -> None:
+            self.seen[path, int(position)].extend(map(np.array, inputs))
+
+        def tap(path: str, pair: _Pair, x: Array | None, product: Any) -> Array:
+            is_rounded, is_wanted, position = pair.own
+            tell = functools.partial(
+                jax.debug.callback, functools.partial(keep, path), ordered=True
+            )
+            if x is not None:
+                lax.cond(is_wanted, lambda: tell(position, x), lambda: tell(position))
+            return lax.cond(
+                is_rounded, lambda: product(pair.student), lambda: product(pair.teacher)
+            )
+
+        _run_tapped(self._fn, packed, students, flags, tap)
+
+    def _backward(self, packed: Packed, students: Any, towards: Any, reduce: Reduce) -> Any:
+        def tap(path: str, pair: _Pair, x: Array | None, product: Any) -> Array:
+            y, own = product(pair.teacher), functools.partial(reduce, path)
+            return y if x is None else gradient_tap(own, y, x, pair.student, pair.own)
+
+        def zeros(path: str, like: QuantizedArray) -> Any:
+            sides = (jax.ShapeDtypeStruct((2, n), np.float32) for n in (like.inputs, like.outputs))
+            one = zero_sums(functools.partial(reduce, path), matrix_at(like, 0, like), *sides)
+            return jax.tree.map(lambda a: a[None].repeat(math.prod(like.stack_shape), 0), one)
+
+        sums = {path: zeros(path, like) for path, like in students.items()}
+        outputs, pull = jax.vjp(lambda own: _run_tapped(self._fn, packed, students, own, tap), sums)
+        if isinstance(towards, list):
+            return pull(list(map(difference, outputs, towards)))[0]
+        pairs = zip(jax.random.split(towards, len(outputs)), outputs, strict=True)
+        return pull([jax.random.rademacher(key, y.shape, y.dtype) for key, y in pairs])[0]
+
+
+def difference(ours: Array, theirs: Array) -> Array:
+    return jnp.where(jnp.isfinite(theirs), ours - theirs, 0).astype(ours.dtype)
+
+
+def _run_tapped(
     fn: Callable[..., Any], packed: Packed, students: Mapping[str, Any], own: Any, tap: Tap
 ) -> list[Array]:
     """Returns the float arrays in the result of `fn`.
@@ -40,7 +97,11 @@ def run_tapped(
         own: By path, arrays whose first axis runs over that weight's matrices.
     """
     tapping = _Tapping(quiet=True, students=students, own=own, tap=tap)
-    return list(filter(is_float, jax.tree.leaves(run(fn, packed, tapping).unpack()[0])))
+    return _floats_in(run(fn, packed, tapping))
+
+
+def _floats_in(returned: Packed) -> list[Array]:
+    return list(filter(is_float, jax.tree.leaves(returned.unpack()[0])))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,11 +127,11 @@ class _Tapping(Kernels):
             teacher = teacher.reshape(view.matrices.shape)
         stack = view.matrices.stack_shape
         own = jax.tree.map(lambda a: a.reshape((*stack, *a.shape[1:])), self.own[name])
-        return dataclasses.replace(view, matrices=Pair(teacher, view.matrices, own))
+        return dataclasses.replace(view, matrices=_Pair(teacher, view.matrices, own))
 
     def multiply(self, name: str, x: Array, matrix: Any, side: int, dtype: np.dtype) -> Array:
         product = functools.partial(super().multiply, name, x, side=side, dtype=dtype)
-        if not isinstance(matrix, Pair):
+        if not isinstance(matrix, _Pair):
             return product(matrix)
         reads_inputs = side == (COLUMNS if matrix.student.in_axes == (1,) else ROWS)
         return self.tap(name, matrix, x if reads_inputs else None, product)
@@ -83,4 +144,4 @@ class _Tapping(Kernels):
 
 
 def _teacher(matrix: Any) -> Any:
-    return matrix.teacher if isinstance(matrix, Pair) else matrix
+    return matrix.teacher if isinstance(matrix, _Pair) else matrix
