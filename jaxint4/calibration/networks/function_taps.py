@@ -31,7 +31,7 @@ class _Pair(NamedTuple):
     own: Any
 
 
-# Given a weight's path, a `_Pair`, its inputs, and a function that multiplies them by either matrix,
+# Given a weight's path, a `_Pair`, its inputs and a function that multiplies them by either matrix,
 # returns the product. The inputs are None where the matrix is used transposed.
 Tap = Callable[[str, _Pair, Array | None, Callable[[Any], Array]], Array]
 
