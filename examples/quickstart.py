@@ -4,7 +4,6 @@ import tempfile
 import time
 
 import jaxint4 as j4
-from jaxint4.generation.generate import generate_tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue? Answer in two sentences."
@@ -33,8 +32,8 @@ print(
     f"Distance  KL {scores.kl:.3f} from the float model; {scores.top1_agreement:.0%} same choices"
 )
 
-prompt = tokenizer.encode(QUESTION)
-for _ in range(2):  # the first run pays for compiling
-    tokens = generate_tokens(model, tokenizer, [prompt], 129, 0.0, stop_tokens=())
-    times = [time.perf_counter() for _ in tokens]
-print(f"Speed     {128 / (times[-1] - times[0]):.0f} tokens per second")
+memory = j4.Memory()
+for _ in range(2):  # the first run compiles, and leaves the prompt in the memory
+    start = time.perf_counter()
+    j4.generate(model, tokenizer, QUESTION, max_new_tokens=128, stop_tokens=(), memory=memory)
+print(f"Speed     {128 / (time.perf_counter() - start):.0f} tokens per second")

@@ -16,7 +16,7 @@ from jaxint4.models.decoder import Model
 from jaxint4.ops.attention.cache import CacheType, cache_type
 
 Prompt = str | Messages | Conversation
-_SPARE_TOKENS = 512  # a batch's longest prompt has at most twice its shortest's tokens, and these
+_SPARE_TOKENS = 512  # a batch's longest prompt is at most twice its shortest, plus this many
 
 
 class Verbatim(str):
@@ -34,8 +34,12 @@ def generate(
     tools: Tools | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int = 32,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: Sequence[int] | None = None,
     seed: int = 0,
-    **options: Any,
+    cache: CacheType | None = None,
+    memory: Memory | None = None,
 ) -> list[str]:
     """Returns the model's answer to each prompt.
 
@@ -47,8 +51,12 @@ def generate(
         tools: JSON schemas of the functions that the model may call, in OpenAI's format.
         chat_template_kwargs: Variables for the template, such as `{"enable_thinking": False}`.
         batch_size: The most prompts that run together.
+        top_k: Sample from only this many of the likeliest tokens.
+        top_p: Of those, keep only the fewest whose probabilities add up to this.
+        stop_tokens: The ids that end an answer; by default, the model's and its template's.
         seed: Equal seeds give equal samples.
-        **options: `top_k`, `top_p`, `stop_tokens`, `cache` and `memory`, as in `generate_tokens`.
+        cache: The KV cache's type: "int8", or a float type. By default, the activations'.
+        memory: Keeps the KV cache from one turn of a conversation to the next.
     """
     check_count(batch_size, "batch_size", least=1)
     prompts = [prompts] if isinstance(prompts, str) else prompts
@@ -57,14 +65,16 @@ def generate(
         for prompt in prompts
     ]
     batches = _batches([len(ids) for ids in encoded], batch_size)
-    if len(batches) > 1:  # a start that the prompts share is read once for all batches
-        options["memory"] = options.get("memory") or Memory()
+    if len(batches) > 1:  # so that a prefix which the prompts share is read only once
+        memory = memory or Memory()
+    options: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "stop_tokens": stop_tokens}
+    options |= {"seed": seed, "cache": cache, "memory": memory}
     answers: list[list[int]] = [[] for _ in encoded]
     start = 0
     for rows in batches:
         ids = [encoded[row] for row in rows]
         for row, token in generate_tokens(
-            model, tokenizer, ids, max_new_tokens, temperature, seed=seed, batch=start, **options
+            model, tokenizer, ids, max_new_tokens, temperature, batch=start, **options
         ):
             answers[rows[row]].append(token)
         start += len(rows)
@@ -93,14 +103,18 @@ def stream(
     chat: bool | None = None,
     tools: Tools | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: Sequence[int] | None = None,
     seed: int = 0,
-    **options: Any,
+    cache: CacheType | None = None,
+    memory: Memory | None = None,
 ) -> Iterator[str]:
     """Yields the answer to one prompt as it is written. The arguments are those of `generate`."""
     ids = encode_prompt(model, tokenizer, prompt, chat, tools, chat_template_kwargs)
-    tokens = generate_tokens(
-        model, tokenizer, [ids], max_new_tokens, temperature, seed=seed, **options
-    )
+    options: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "stop_tokens": stop_tokens}
+    options |= {"seed": seed, "cache": cache, "memory": memory}
+    tokens = generate_tokens(model, tokenizer, [ids], max_new_tokens, temperature, **options)
     return tokenizer.decode_stream((token for _, token in tokens), ids)
 
 
@@ -112,7 +126,7 @@ def encode_prompt(
     tools: Tools | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[int]:
-    """Returns the ids that the model reads, having checked that it can answer them."""
+    """Returns the prompt's token ids, checked against the model's context and vocabulary."""
     ids = prompt_ids(tokenizer, prompt, chat, tools, chat_template_kwargs)
     model.check_length(len(ids), "The prompt")
     model.check_tokens([ids])
@@ -163,19 +177,13 @@ def generate_tokens(
     cache: CacheType | None = None,
     memory: Memory | None = None,
 ) -> Iterator[tuple[int, int]]:
-    """Yields `(row, token)` until every row has met a stop token, which is left out, or a limit.
+    """Yields `(row, token)` until each row reaches a limit or a stop token, which is not yielded.
 
-    Args:
-        top_k: Sample from only this many of the likeliest tokens.
-        top_p: Then from only the fewest whose probabilities reach this sum.
-        stop_tokens: The ids that end an answer; by default, the model's and its template's.
-        batch: A number that gives each batch under one seed its own samples.
-        cache: The type of the cache: "int8", or a float type. By default, the activations'.
-        memory: Keeps the cache from one turn of a conversation to the next.
+    The arguments are those of `generate`. Under one seed, each `batch` number gives other samples.
     """
     check_count(max_new_tokens, "max_new_tokens", least=0)
     sampler = Sampler(temperature, top_k, top_p)
-    dtype = None if cache is None else cache_type(cache)
+    cache_dtype = None if cache is None else cache_type(cache)
     key = jax.random.fold_in(jax.random.key(seed), batch) if temperature else None
     if stop_tokens is None:
         stop_tokens = [*tokenizer.stop_ids, *listed_stop_ids(model.files)]
@@ -183,7 +191,7 @@ def generate_tokens(
     for token in stops:
         check_count(token, "A stop token", least=0)
     stops = {token for token in stops if token < model.config.vocab}
-    # The last token is never read back, so it needs no place in the context.
+    # The last token is never fed to the model, so it needs no place in the context.
     limits = [min(max_new_tokens, model.config.context + 1 - len(prompt)) for prompt in prompts]
 
     def run() -> Iterator[tuple[int, int]]:
@@ -195,8 +203,8 @@ def generate_tokens(
             sampler,
             key,
             memory,
-            cache=dtype,
-            wanted=running,
+            cache=cache_dtype,
+            active=running,
             stops=stops,
         )
         for count, tokens in enumerate(steps, 1):

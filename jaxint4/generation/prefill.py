@@ -1,4 +1,4 @@
-"""Reading prompts into a cache, without reading again what it already holds."""
+"""Prefill: running prompts into the KV cache, reusing any prefix that it already holds."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float
 
 from jaxint4.core.platform import default_platform
 from jaxint4.generation.states import grown, with_row
@@ -18,16 +18,17 @@ from jaxint4.models.decoder import Cache, Model
 from jaxint4.ops.attention.cache import slots_for
 
 Prompts = Sequence[Sequence[int]]
-LONGEST_BURST = 8  # decoding steps in one call
-_HANDOVER = threading.RLock()  # an abandoned stream returns its cache whenever it is collected
+Hidden = Float[Array, "batch hidden"]
+LONGEST_BURST = 8  # the most decoding steps in one compiled call
+_HANDOVER = threading.RLock()  # reentrant: garbage collection of a stream can take it at any time
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Memory:
-    """The cache of one sequence, kept between calls so that the start they share is read once.
+    """One sequence's KV cache, kept between calls so that a shared prefix is read only once.
 
     Pass the same one as `memory=` for each turn of a conversation. Calls that overlap are safe,
-    but only the first finds the cache.
+    but only the first reuses the cache.
     """
 
     tokens: list[int] = dataclasses.field(default_factory=list, init=False)
@@ -48,14 +49,14 @@ class Memory:
             with _HANDOVER:
                 self.__dict__ = own.__dict__
 
-    def read(self, model: Model, prompt: Sequence[int], slots: int, dtype: np.dtype) -> Array:
-        """Makes the cache hold the prompt, and returns the state [1, hidden] that follows it."""
-        # Until the prompt is read the cache is donated, so an interruption must leave none here.
+    def read(self, model: Model, prompt: Sequence[int], slots: int, dtype: np.dtype) -> Hidden:
+        """Fills the cache with the prompt, and returns its last hidden state, [1, hidden]."""
+        # Prefill donates the cache. Take it out, so that an interruption leaves no deleted arrays.
         cache, tokens, self.cache, self.tokens = self.cache, self.tokens, (), []
         # The last token always runs again, since its hidden state is needed.
         matches = (a == b for a, b in zip(tokens, prompt[:-1], strict=False))
         known = len(list(itertools.takewhile(bool, matches)))
-        # Decoding may have run up to two bursts past the last token that anyone read.
+        # Decoding may have written up to two bursts past `tokens`, over a ring buffer's old slots.
         self._written = max(self._written, len(tokens) + 2 * LONGEST_BURST)
         if not (cache and self._owner == (model, dtype) and model.can_rewind(self._written, known)):
             del cache
@@ -67,7 +68,7 @@ class Memory:
 
     def read_batch(
         self, model: Model, prompts: Prompts, slots: int, dtype: np.dtype, single: "Memory"
-    ) -> Array:
+    ) -> Hidden:
         """As `read`, for a new batch. `single` may be used to read its prompts one at a time."""
         self.slots, self._owner = slots, (model, dtype)
         cache, lengths = model.empty_cache(len(prompts), slots, dtype), list(map(len, prompts))
@@ -85,7 +86,7 @@ class Memory:
         return jnp.concatenate([states[row] for row in range(len(prompts))])
 
     def with_room(self, cache: Cache, slots: int) -> Cache:
-        """Returns this memory's cache, which the caller has taken out, with at least `slots`."""
+        """Grows the cache, which the caller has taken out of this memory, to at least `slots`."""
         model, dtype = self._owner
         if slots <= self.slots or model is None:
             return cache
@@ -93,8 +94,8 @@ class Memory:
         return grown(model, cache, slots, dtype)
 
 
-def prefill(model: Model, prompts: Prompts, cache: Cache, start: int = 0) -> tuple[Array, Cache]:
-    """Fills the cache from `start`, and returns the states [batch, hidden] after each prompt.
+def prefill(model: Model, prompts: Prompts, cache: Cache, start: int = 0) -> tuple[Hidden, Cache]:
+    """Fills the cache from `start`, and returns each prompt's last hidden state.
 
     Short prompts are padded on the right. All of a row's padding goes to the one position after its
     prompt, which the next token overwrites.

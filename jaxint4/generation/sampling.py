@@ -14,8 +14,8 @@ from jaxint4.core.arrays.sharding import replicated
 from jaxint4.core.checks import check_count
 
 NOT_FINITE = -1  # the token for a row whose logits hold NaN or infinity
-# (float32[rows, vocab], step) -> int32[rows]. Given `rows` and `count=` too, those rows of a batch
-# of `count` draw what they would have in the whole batch.
+# (float32[rows, vocab], step) -> int32[rows]. After a batch has shrunk, pass the remaining `rows`
+# and the original `count=` too, so that each row gets the sample that it would have had.
 Draw = Callable[..., Array]
 
 
@@ -26,7 +26,7 @@ class Sampler:
     Attributes:
         temperature: 0 takes the likeliest token.
         top_k: Draw from only this many of the likeliest tokens.
-        top_p: Then from only the fewest whose probabilities reach this sum.
+        top_p: Of those, keep only the fewest whose probabilities add up to this.
     """
 
     temperature: float = 0.0
@@ -75,7 +75,7 @@ def _draw(
         weights = _keep_largest(weights, jnp.ones_like(weights), top_k)
     if top_p is not None:
         weights = _keep_largest(weights, weights, top_p * weights.sum(-1, keepdims=True))
-    # One random number a row. Nothing lies after the last candidate, so one always qualifies.
+    # Inverse CDF sampling. The last candidate has no mass after it, so one always qualifies.
     after = lax.cumsum(weights, axis=1, reverse=True) - weights
     point = jax.random.uniform(jax.random.fold_in(key, step), (count or len(logits), 1))
     point = point if rows is None else point[rows]

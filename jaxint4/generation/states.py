@@ -1,4 +1,4 @@
-"""Copying between caches. Each array of a block's state is [batch, heads, slots, ...]."""
+"""Copying between caches. Each array of a stage's state has the batch as its first axis."""
 
 import functools
 from typing import Any
@@ -32,7 +32,8 @@ def only_rows(cache: Cache, rows: np.ndarray) -> Cache:
 @functools.partial(jax.jit, donate_argnames="state")
 def _insert(state: Any, part: Any, row: int) -> Any:
     def one(whole: Array, some: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(whole, some[:, :, : whole.shape[2]], row, 0)
+        # The source may have more slots, but the prompt uses only those that fit.
+        return lax.dynamic_update_slice_in_dim(whole, some[tuple(map(slice, whole.shape))], row, 0)
 
     return jax.tree.map(one, state, part)
 

@@ -1,4 +1,4 @@
-"""The report: one HTML file that needs nothing else."""
+"""The report: one self-contained HTML file."""
 
 import base64
 import io
@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxint4.core.checks import local_path
+from jaxint4.core.checks import Location, local_path
 from jaxint4.core.formats.format import INT4, Format
+from jaxint4.core.progress import Progress
+from jaxint4.ops.attention.cache import CacheType
 from jaxint4.reports import plots
 from jaxint4.reports.diagnosis.api import diagnose
 from jaxint4.reports.diagnosis.findings import Diagnosis
@@ -21,6 +23,7 @@ from jaxint4.reports.plots.layers import has_depth
 from jaxint4.reports.plots.style import short_name
 from jaxint4.reports.summary.api import Summary, summary
 from jaxint4.reports.summary.bits import Bits
+from jaxint4.reports.summary.platforms import Platform
 from jaxint4.reports.summary.text import budget_rows, layer_rows, reasons_of
 from jaxint4.reports.text import printable, size
 
@@ -29,7 +32,7 @@ _SUFFIXES = (".html", ".htm")
 
 def report(
     model: Any,
-    path: str | os.PathLike[str],
+    path: Location,
     reference: Any = None,
     tokens: Any = None,
     *,
@@ -38,23 +41,30 @@ def report(
     format: Format | None = None,
     fn: Callable[..., Any] | None = None,
     args: Any = (),
-    progress: Callable[[int, int], None] | None = None,
-    **options: Any,
+    context: int | None = None,
+    batch: int = 1,
+    cache: CacheType | None = None,
+    rank: int | None = None,
+    optimizer: Any = None,
+    platform: Platform | None = None,
+    progress: Progress | None = None,
 ) -> None:
-    """Writes the plots of `summary` and `diagnose` as a page. None of the text read is in it.
+    """Writes the plots of `summary` and `diagnose` as an HTML page. It includes none of the text.
 
     Args:
         model: As in `diagnose`. A folder, a config.json or a hub id gives the sizes alone.
         path: Ends in .html.
-        **options: `context`, `batch`, `cache`, `rank`, `optimizer` and `platform`, for `summary`.
+        reference, tokens, format, fn, args, progress: As in `diagnose`.
+        context, batch, cache, rank, optimizer, platform: As in `summary`.
     """
     path = check_path(path, overwrite)
-    if unknown := options.keys() & {"skip", "head_format", "dtype"}:
-        raise TypeError(f"report takes no {min(unknown)}: give it to load.")
     is_named = isinstance(model, str | os.PathLike)
     if is_named and (reference is not None or tokens is not None):
         raise ValueError("A reference and tokens need the model's weights: load it first.")
-    sizes, is_preview = previewed(model, format=format, fn=fn, args=args, **options)
+    budget = {"context": context, "batch": batch, "cache": cache, "rank": rank}
+    sizes, is_preview = previewed(
+        model, format, fn=fn, args=args, optimizer=optimizer, platform=platform, **budget
+    )
     found = None
     if not is_named:
         found = diagnose(
@@ -66,13 +76,13 @@ def report(
 
 
 def previewed(model: Any, format: Format | None = None, **options: Any) -> tuple[Summary, bool]:
-    """Returns the summary of a model, rounded if it is float, and whether it was."""
+    """Returns the model's summary, and whether it is float and so is shown as if quantized."""
     plain = {key: value for key, value in options.items() if key not in ("skip", "fn", "args")}
     is_float = not any(x.split.scales for x in summary(model, **plain).layers if x.inputs)
     return summary(model, format=format or (INT4 if is_float else None), **options), is_float
 
 
-def public_name(location: str | os.PathLike[str]) -> str:
+def public_name(location: Location) -> str:
     """A hub id, or a folder's own name: the page is for sharing, and a path is private."""
     path = Path(location).expanduser()
     if not path.exists():
@@ -80,7 +90,7 @@ def public_name(location: str | os.PathLike[str]) -> str:
     return (path.parent if path.name == "config.json" else path).resolve().name
 
 
-def check_path(path: str | os.PathLike[str], overwrite: bool) -> Path:
+def check_path(path: Location, overwrite: bool) -> Path:
     path = local_path(path)
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"The report is a web page, so its name must end in .html; got {path}.")
@@ -166,7 +176,7 @@ def _of_findings(found: Diagnosis) -> dict[str, Any]:
 
 
 def _image(figure: Any) -> str:
-    """An image of its own cannot run scripts, or clash with the page's ids."""
+    """Returns a data URL. Unlike inline SVG, an <img> cannot run scripts or clash with ids."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
-from jaxint4.generation import decoding, prefill
+from jaxint4.generation import decoding, prefill, states
 from jaxint4.generation import generate as generation
 from jaxint4.generation.generate import generate_tokens
 from jaxint4.generation.prefill import Memory, chunk_sizes
@@ -101,6 +101,21 @@ def test_the_context_is_a_limit(int4_model, tokenizer):
 def test_nan_logits_are_an_error(int4_model, tokenizer):
     with pytest.raises(ValueError, match="NaN"):
         j4.generate(dataclasses.replace(int4_model, norm=int4_model.norm * np.nan), tokenizer, "Hi")
+
+
+def test_a_memory_recovers_from_nan(float_model, tokenizer):
+    model, memory = float_model.untied(), Memory()
+    model = dataclasses.replace(model, embed_tokens=model.embed_tokens.at[1].set(np.nan))
+    with pytest.raises(ValueError, match="NaN"):
+        continuations(model, tokenizer, [[*IDS[:30], 1]], 2, memory=memory)
+    assert memory.cache == ()
+    (new,) = continuations(model, tokenizer, [IDS[:5]], 2, memory=memory)
+    assert is_greedy(model, IDS[:5], new)
+
+
+def test_a_state_without_slots_is_copied_into_a_batch():
+    ((state,),) = states.with_row(((jax.numpy.zeros((2, 3)),),), ((jax.numpy.ones((1, 3)),),), 1)
+    assert state.tolist() == [[0, 0, 0], [1, 1, 1]]
 
 
 @pytest.fixture
