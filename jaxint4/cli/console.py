@@ -4,9 +4,10 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from jaxint4.core.progress import Progress
 from jaxint4.reports.text import printable
 
 
@@ -24,28 +25,26 @@ def note(text: str, end: str = "\n") -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of (done, total). Away from a terminal, it writes a line a minute."""
+def progress_bar(label: str) -> Iterator[Progress]:
+    """Yields a callback for (done, total). If stderr is not a terminal, it logs once a minute."""
     if not sys.stderr.isatty():
         note(label)
         yield _logger(label)
         return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
+    from rich import console, markup, progress
 
-    # The time left goes by the last hour, since one step of a large model can take minutes.
-    with Progress(
-        console=Console(stderr=True),
+    # Speed is averaged over an hour, since one step of a large model can take minutes.
+    with progress.Progress(
+        console=console.Console(stderr=True),
         transient=True,
         redirect_stdout=False,
         speed_estimate_period=3600,
     ) as bar:
-        task = bar.add_task(escape(printable(label)), total=None)
+        task = bar.add_task(markup.escape(printable(label)), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def _logger(label: str) -> Callable[[int, int], None]:
+def _logger(label: str) -> Progress:
     first: list[float] = []  # the time and count of the first call, as a resumed run starts late
     written = time.monotonic()
 

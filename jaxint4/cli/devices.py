@@ -2,24 +2,19 @@
 
 import os
 import re
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
-from typer import Option
 
 from jaxint4.core.trees.meshes import make_mesh
 
-MeshSizes = Annotated[
-    str | None,
-    Option("--mesh", metavar="data=N,model=N", help="Spread the model over several devices."),
-]
 _SIZE = re.compile(r"(data|model)\s*=\s*(-1|[0-9]+)")
-_PLACE_IN_JOB = {"num_processes": "JAX_NUM_PROCESSES", "process_id": "JAX_PROCESS_ID"}
+_JOB_VARIABLES = {"num_processes": "JAX_NUM_PROCESSES", "process_id": "JAX_PROCESS_ID"}
 
 
 def open_mesh(text: str | None) -> Mesh | None:
-    """Call it before anything else touches a device, or it is too late to join a job."""
+    """Call this before any device is used: after that, a process cannot join a job."""
     if text is None:
         return None
     found = [_SIZE.fullmatch(part.strip()) for part in text.lower().split(",")]
@@ -32,10 +27,10 @@ def open_mesh(text: str | None) -> Mesh | None:
 
 
 def _join(address: str) -> None:
-    """Where the place in the job is not given, JAX asks the TPU slice, Slurm or MPI."""
-    given = {key: os.environ[name] for key, name in _PLACE_IN_JOB.items() if name in os.environ}
+    """If the process count and id are not set, JAX gets them from the TPU slice, Slurm or MPI."""
+    given = {key: os.environ[name] for key, name in _JOB_VARIABLES.items() if name in os.environ}
     if len(given) == 1 or not all(map(str.isdecimal, given.values())):
-        raise ValueError(f"Set both {' and '.join(_PLACE_IN_JOB.values())} to whole numbers.")
+        raise ValueError(f"Set both {' and '.join(_JOB_VARIABLES.values())} to whole numbers.")
     place: dict[str, Any] = {key: int(value) for key, value in given.items()}
     if not jax.distributed.is_initialized():
         detection = "deactivate" if place else None

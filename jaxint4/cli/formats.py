@@ -1,41 +1,47 @@
 """The options that choose a format."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from typer import Option
 
-from jaxint4.core.formats import format as formats
-from jaxint4.core.formats.format import Format
+from jaxint4.core.formats.format import Activations, DoubleQuant, Format, Grid
 
-INT8_HEAD = Format("int8", 64, symmetric=True)
-ROTATION = 64  # as many inputs as share a scale when they are rounded
-
-Grid = Annotated[formats.Grid | None, Option(help="The levels; int4 if the layout allows.")]
-GroupSize = Annotated[
-    int | None, Option(help="Inputs that share a scale; -1 for all; 64 if the layout allows.")
-]
-Symmetric = Annotated[bool, Option("--symmetric", help="No zero points.")]
-DoubleQuant = Annotated[formats.DoubleQuant | None, Option(help="Store scales in 8 bits.")]
-Activations = Annotated[
-    formats.Activations | None, Option(help="Round each layer's inputs: W4A8, or W4A4 for study.")
-]
-Rotate = Annotated[
-    bool, Option("--rotate", help="Store weights rotated: calibrates better; native layout only.")
-]
-Skip = Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these float.")]
-Int8Head = Annotated[
-    bool, Option("--int8-head", help="Store the embedding and output head in 8 bits.")
-]
+_INT8_HEAD = Format("int8", 64, symmetric=True)
+_ROTATION = 64  # the group size with which activations are quantized
 
 
-def chosen_format(
-    grid: formats.Grid | None,
-    group_size: int | None,
-    symmetric: bool,
-    double_quant: formats.DoubleQuant | None,
-    activations: formats.Activations | None = None,
-    rotate: bool = False,
-) -> Format:
-    size = {None: 64, -1: None}.get(group_size, group_size)
-    rotation = ROTATION if rotate else None
-    return Format(grid or "int4", size, symmetric, double_quant, None, activations, rotation)
+class FormatOptions(NamedTuple):
+    grid: Annotated[Grid | None, Option(help="The number format; int4 if the layout allows.")] = (
+        None
+    )
+    group_size: Annotated[
+        int | None, Option(help="Inputs that share a scale; -1 for all; 64 if the layout allows.")
+    ] = None
+    symmetric: Annotated[bool, Option("--symmetric", help="No zero points.")] = False
+    double_quant: Annotated[DoubleQuant | None, Option(help="Store scales in 8 bits.")] = None
+    activations: Annotated[
+        Activations | None, Option(help="Round each layer's inputs: W4A8, or W4A4 for study.")
+    ] = None
+    rotate: Annotated[
+        bool, Option("--rotate", help="Rotate weights: calibrates better; native layout only.")
+    ] = False
+    skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these float.")] = None
+    int8_head: Annotated[
+        bool, Option("--int8-head", help="Store the embedding and output head in 8 bits.")
+    ] = False
+
+    @property
+    def format(self) -> Format:
+        grid, size = self.grid or "int4", {None: 64, -1: None}.get(self.group_size, self.group_size)
+        rotation = _ROTATION if self.rotate else None
+        return Format(
+            grid, size, self.symmetric, self.double_quant, None, self.activations, rotation
+        )
+
+    @property
+    def head_format(self) -> Format | None:
+        return _INT8_HEAD if self.int8_head else None
+
+    def given(self, *names: str) -> list[str]:
+        """Returns those of the named options that the user set."""
+        return [x for x in names if getattr(self, x) is not self._field_defaults[x]]

@@ -1,4 +1,4 @@
-"""Packing examples into rows of few different lengths, since each length compiles."""
+"""Packing examples into rows. Few lengths are used, since each one is compiled separately."""
 
 import itertools
 import math
@@ -19,12 +19,12 @@ _GROWTH = 1.25
 class Batches:
     """Shuffled, packed examples for `Trainer.fit`. Each pass over it gives the same batches.
 
-    Examples are dealt so that rows come out nearly equal, which leaves a few percent of padding.
+    Rows are balanced to nearly equal lengths, which leaves a few percent of padding.
 
     Args:
         batch_size: The examples in one step of the optimizer.
-        steps: By default, as many as read each example `epochs` times.
-        row_tokens: About the most tokens to run at once; a larger step is accumulated.
+        steps: By default, enough to read each example `epochs` times.
+        row_tokens: About the most tokens to run at once; a larger step accumulates gradients.
 
     Attributes:
         accumulate: The rows in one step.
@@ -68,10 +68,10 @@ class Batches:
             yield pack(row, next(size for size in sizes if size >= total))
 
     def rows(self) -> Iterator[list[Example]]:
-        """Yields the examples of each row. Asking for more steps leaves the first as they were."""
-        return itertools.islice(self._dealt(), len(self))
+        """Yields the examples of each row. More steps never change the earlier rows."""
+        return itertools.islice(self._shuffled_rows(), len(self))
 
-    def _dealt(self) -> Iterator[list[Example]]:
+    def _shuffled_rows(self) -> Iterator[list[Example]]:
         rng, count = np.random.default_rng(self._seed), len(self._examples)
         epochs = (rng.permutation(count).tolist() for _ in itertools.count())
         stop = self._count if self._whole_epochs else None
@@ -79,7 +79,7 @@ class Batches:
         size = self._per_row * max(1, min(_ROWS_BALANCED, count // self._per_row))
         for window in itertools.batched((self._examples[i] for i in order), size):
             whole = len(window) - len(window) % self._per_row
-            rows = _deal(window[:whole], whole // self._per_row)
+            rows = _balance(window[:whole], whole // self._per_row)
             yield from (rows[i] for i in rng.permutation(len(rows)))
             if window[whole:]:
                 yield list(window[whole:])
@@ -101,14 +101,14 @@ def pack(examples: Sequence[Example], length: int) -> Batch:
             *(np.arange(size, dtype=np.int32) for size in sizes),
             np.zeros(spare, np.int32),
         ],
-        # Padding is marked here, and never by its id, which may be the end token's too.
+        # Segment 0 marks padding. A token id could not, since it may be the EOS token's too.
         "segments": [np.repeat(np.int32([*range(1, len(sizes) + 1), 0]), [*sizes, spare])],
     }
     return {name: np.concatenate(parts)[None] for name, parts in fields.items()}
 
 
 def pack_all(examples: Sequence[Example], length: int | None = None) -> list[Batch]:
-    """Packs each example once, into rows of one length: for scoring, where order is no matter."""
+    """Packs each example once, into rows of one length: for scoring, where order is irrelevant."""
     sizes = [len(example.tokens) for example in examples]
     length = _round_up(max(*sizes, min(length or default_row_tokens(), sum(sizes))))
     rows, room = list[list[Example]](), np.full(len(examples), length)
@@ -120,13 +120,13 @@ def pack_all(examples: Sequence[Example], length: int | None = None) -> list[Bat
     return [pack(row, length) for row in rows]
 
 
-def _deal(examples: Sequence[Example], count: int) -> list[list[Example]]:
-    """Each round gives the longest examples left to the lightest rows."""
+def _balance(examples: Sequence[Example], count: int) -> list[list[Example]]:
+    """Each round gives the longest examples left to the shortest rows."""
     rows: list[list[Example]] = [[] for _ in range(count)]
     ordered = sorted(examples, key=lambda example: -len(example.tokens))
-    for hand in itertools.batched(ordered, max(count, 1)):
+    for longest in itertools.batched(ordered, max(count, 1)):
         rows.sort(key=lambda row: sum(len(example.tokens) for example in row))
-        for row, example in zip(rows, hand, strict=True):
+        for row, example in zip(rows, longest, strict=True):
             row.append(example)
     return rows
 

@@ -16,7 +16,7 @@ from jaxint4.data import vocabulary
 from jaxint4.models.files import Files
 
 _IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
-_MARK = uuid.uuid4().hex  # which no text holds
+_MARK = uuid.uuid4().hex  # random, so that no text contains it
 _QUOTED = re.compile(f"{_MARK}([0-9]+){_MARK}")
 
 
@@ -46,7 +46,7 @@ class Codec:
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 
     def quote(self, text: str) -> str:
-        """Hides the special tokens that a text spells out, so that `encode` leaves them text."""
+        """Escapes any special tokens in a text, so that `encode` treats them as plain text."""
         return self._spelling.sub(lambda x: f"{_MARK}{self._special[x[0]]}{_MARK}", text)
 
     def opens_with_special(self, text: str) -> bool:
@@ -67,8 +67,8 @@ class Codec:
         return [real_ids.get(token, token) for token in backend.encode(text, add_special_tokens)]
 
     def encode_turn(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
-        """Returns the ids that a prompt has alone, and the ids with which the answer follows."""
-        # Text is encoded apart on each side of a special token, so earlier turns are reused.
+        """Returns the prompt's ids, as it is encoded alone, and the answer's ids after it."""
+        # Each side of a special token is encoded separately, so earlier turns' ids can be reused.
         known, ids = self._last_head
         if (
             not prompt.startswith(known)
@@ -90,7 +90,7 @@ class Codec:
         raise ValueError("the tokenizer cannot split the answer from its prompt.")
 
     def _last_border(self, text: str, start: int, end: int) -> int | None:
-        """Where the last special token starts, of those in this range that ignore what precedes."""
+        """The start of the last special token in this range that is a safe place to split."""
         border = None
         for found in self._spelling.finditer(text, start):
             if found.start() >= end:
@@ -104,7 +104,7 @@ class Codec:
         return self._main.tokenizer.decode(ids, skip_special_tokens)
 
     def stream(self, context: Sequence[int]) -> Callable[[int], str | None]:
-        """Returns a function of each further id, which gives text once a character is whole."""
+        """Returns a function that takes one id at a time, and gives text in whole characters."""
         if _IS_COMPILED:
             return self._main.tokenizer.decode_stream(context, skip_special_tokens=True).step
         decoders: Any = tokenizers.decoders

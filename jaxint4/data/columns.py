@@ -1,7 +1,7 @@
 """What the names of columns mean."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from jaxint4.core.paths import list_names
 
@@ -16,7 +16,7 @@ _USUAL_PAIRS = [
     ("question", "answer"),
     ("input", "output"),
 ]
-# The first of these that a row has says what it is.
+# A row is of the first kind whose columns it has.
 KINDS: tuple[Columns, ...] = (
     *((name,) for name in CONVERSATIONS),
     *dict.fromkeys(_USUAL_PAIRS + [(prompt, answer) for prompt in PROMPTS for answer in ANSWERS]),
@@ -28,7 +28,7 @@ ADDED_TO_PROMPT = ("input", "context", "passage")
 LABELS = ("label", "kto_tag")
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
-# A row means something else without these, and nothing here can use them.
+# Columns that we cannot use, and whose loss would change a row's meaning, each with the reason.
 _PAIRS = "this is preference data, and only one answer can be learned"
 _CHOICES = "they must be written into the prompt"
 _MASKS = 'to leave an answer unlearned, give its message "weight": 0'
@@ -45,7 +45,7 @@ _BOOKKEEPING = re.compile(
 
 
 def plain(name: object) -> str:
-    """A column's name, whatever its case and the spaces around it."""
+    """Normalizes a name: lower case, with no spaces around it."""
     return str(name).strip().casefold()
 
 
@@ -57,16 +57,17 @@ def chosen_columns(prompt: str | None, completion: str | None) -> Columns:
     return () if prompt is None else (plain(prompt), plain(completion))
 
 
+def kinds_in(names: Iterable[str], chosen: Columns) -> Iterator[Columns]:
+    """Yields the sets of columns that these plain names offer: the chosen ones, or known kinds."""
+    return filter(set(names).issuperset, [chosen] if chosen else KINDS)
+
+
 def columns_of(names: Iterable[str], chosen: Columns) -> Columns | None:
-    """Returns the columns to read, if the plain names hold the chosen ones or a known kind."""
-    present = set(names)
-    return next(
-        (kind for kind in ([chosen] if chosen else KINDS) if present.issuperset(kind)), None
-    )
+    return next(kinds_in(names, chosen), None)
 
 
 def is_bookkeeping(name: str, value: object) -> bool:
-    """Whether a field only numbers, rates or files its row, and so is not worth a warning."""
+    """Whether a field is only metadata, such as an id or a score, and so needs no warning."""
     if name in ANSWERS or (name == "source" and len(str(value).split(maxsplit=2)) > 2):
         return False  # a `source` may also be the text to translate
     is_number = re.fullmatch(r"\s*[-+]?[\d.]+\s*", str(value)[:40]) is not None

@@ -67,7 +67,7 @@ class Encoder:
             return found, tuple(notes)
 
     def verbatim_prompt(self, row: Row) -> str | None:
-        """Returns a pair's prompt if it goes to the model as it is, and not through a template."""
+        """Returns the row's prompt if it bypasses the chat template, and otherwise None."""
         if [message["role"] for message in row.messages] != ["user", "assistant"]:
             return None
         prompt, completion = (message["content"] for message in row.messages)
@@ -162,7 +162,7 @@ class Encoder:
         ids = self._tokenizer.encode_start(text)
         is_ended = self._eos is None or ids[-1] in self._stops
         tokens = np.array(ids if is_ended else [*ids, self._eos], np.int32)
-        for start in range(0, len(tokens) - 1, limit - 1):  # a window's first is no target
+        for start in range(0, len(tokens) - 1, limit - 1):  # overlap: a first token is no target
             window = tokens[start : start + limit]
             yield Example(window, np.arange(len(window)) > 0, zlib.crc32(window))
 

@@ -21,8 +21,8 @@ class Examples(Sequence[Example]):
     """A list of examples.
 
     Attributes:
-        cut: The rows that lost the end of an answer to the length limit.
-        dropped: The rows whose prompt alone filled it.
+        cut: How many rows lost the end of an answer to the length limit.
+        dropped: How many rows had a prompt that filled the limit by itself.
         places: The file and line that each example came from.
     """
 
@@ -52,7 +52,7 @@ def read_examples(
     """Reads and tokenizes training data. Only completions, assistants' turns and text are learned.
 
     Prompts are tokenized as `generate` does it. Long plain text is split, and none of it is lost.
-    Whatever is repaired or left out gives a warning, and a row that cannot be shown is an error.
+    Whatever is repaired or left out gives a warning, and a row that cannot be used is an error.
 
     Args:
         data: A .jsonl, .json, .csv, .tsv, .parquet or .txt file; a DataFrame or a Hugging Face
@@ -74,7 +74,7 @@ def encode_rows(
     encoder, notes = Encoder(tokenizer), dict[str, tuple[str, int]]()
     items, places, count, cut, dropped, size = list[Example](), list[str](), 0, 0, 0, 0
     for row in rows:
-        whole, said = encoder.examples(row, max_length)
+        whole, row_notes = encoder.examples(row, max_length)
         kept = [
             Example(tokens[:max_length].copy(), mask[:max_length].copy(), group)
             for tokens, mask, group in whole
@@ -85,7 +85,7 @@ def encode_rows(
         cut += bool(kept) and any(len(example.tokens) > max_length for example in whole)
         items += kept
         places += [row.place] * len(kept)
-        for note in said:
+        for note in row_notes:
             first, times = notes.get(note, (row.place, 0))
             notes[note] = first, times + 1
         size += sum(len(example.tokens) for example in kept)
@@ -111,7 +111,7 @@ def encode_rows(
 def split(
     examples: Sequence[Example], count: int, seed: int = 0
 ) -> tuple[list[Example], list[Example]]:
-    """Returns examples to train on, and at most `count` to hold out. No prompt is in both."""
+    """Returns examples to train on, and at most `count` for validation. No prompt is in both."""
     groups: dict[int, list[Example]] = {}
     for example in examples:
         groups.setdefault(example.group, []).append(example)

@@ -1,4 +1,4 @@
-"""From the named fields of one row to a conversation or a text. No field is dropped unsaid."""
+"""From the named fields of one row to a conversation or a text. Unused fields are reported."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,8 @@ from jaxint4.models.files import MOST_DEPTH, is_deeper
 
 Fields = dict[str, Any]
 _LEFT_OUT = ("Left out, since the answer is labelled false",)
-_SWITCH_POSITIONS = ("on", "off", "true", "false", "none", "low", "medium", "high")
+# In a reasoning column, these are a setting such as `thinking: "on"`, and not reasoning text.
+_THINKING_SETTINGS = ("on", "off", "true", "false", "none", "low", "medium", "high")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +22,10 @@ class Row:
     """A conversation, or else plain text.
 
     Attributes:
-        place: The file and line, for messages.
+        place: The file and line, for errors and warnings.
         answers: The indices of the messages to learn.
         is_pair: Whether it came as a prompt and a completion, and not as a conversation.
-        notes: What a user should be told about how the row was read.
+        notes: Warnings about how the row was read.
     """
 
     place: str
@@ -86,7 +87,7 @@ def _parse(record: Any, chosen: Columns, place: str) -> Row:
     messages = [*asked, *answered]
     # A conversation's first message has no prompt, and a pair learns only its completion.
     answers = _answers(messages, 1 if len(kind) == 1 else len(asked))
-    thoughts = tuple(x for x in chats.REASONING if plain(fields.get(x)) not in _SWITCH_POSITIONS)
+    thoughts = tuple(x for x in chats.REASONING if plain(fields.get(x)) not in _THINKING_SETTINGS)
     if reasoning := _one_of(fields, thoughts):
         messages[answers[-1]] = chats.with_reasoning(messages[answers[-1]], reasoning)
     variables = from_json(fields.pop("chat_template_kwargs", {}), "chat_template_kwargs")
@@ -103,7 +104,7 @@ def _parse(record: Any, chosen: Columns, place: str) -> Row:
 
 def _kind(named: Fields, given: Fields, chosen: Columns) -> Columns | None:
     """A table that mixes kinds of row leaves the columns of the other kinds empty."""
-    kinds = (kind for kind in ([chosen] if chosen else columns.KINDS) if named.keys() >= {*kind})
+    kinds = columns.kinds_in(named, chosen)
     used = next((kind for kind in kinds if not given.keys().isdisjoint(kind)), None)
     return used or columns.columns_of(named, chosen)
 
@@ -202,7 +203,7 @@ def _unused(fields: Fields) -> tuple[str, ...]:
 
 
 def _one_of(fields: Fields, names: Columns) -> Any:
-    """Takes out a field that goes by several names."""
+    """Pops a field that may have any of several names."""
     found = {name: fields.pop(name) for name in names if name in fields}
     if len(found) > 1 and len(set(map(repr, found.values()))) > 1:
         raise ValueError(f"{' and '.join(map(repr, found))} differ. Keep one of them.")

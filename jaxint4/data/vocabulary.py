@@ -1,4 +1,4 @@
-"""What the files beside `tokenizer.json` add to it, by the rules of transformers 5."""
+"""Loads `tokenizer.json` and applies the settings files beside it, as transformers 5 does."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from jaxint4.models.files import TEMPLATES, Files
 MOST_TOKENS = 10_000_000
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _NAMED = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-# For these families, transformers does not go by the class that tokenizer_config.json names.
+# For these families, transformers ignores the class that tokenizer_config.json names.
 _OWN_CLASS = "mistral", "qwen2"
 
 
@@ -25,8 +25,8 @@ def load(files: Files) -> Any:
     tokens = list(_declared_tokens(files, settings))
     with explained():
         _check_ids(text)
-        if _is_llamas(files, settings, text):
-            text = _as_llamas(text, settings)
+        if _is_llama_tokenizer(files, settings, text):
+            text = _with_llama_steps(text, settings)
         described = tokenizers.Tokenizer.from_str(text)
         # A token that is there already keeps its id, and a new one takes the next.
         described.add_tokens([tokenizers.AddedToken(**token) for token in tokens])
@@ -47,7 +47,7 @@ def special_tokens(files: Files) -> dict[str, str]:
 
 
 def chat_templates(files: Files) -> dict[str, str]:
-    """By name: "default", and any others such as "tool_use". Files of their own come first."""
+    """By name: "default", and any others such as "tool_use". Template files override the config."""
     names = {"chat_template.jinja": "default"} | {
         name: name.removeprefix(f"{TEMPLATES}/").removesuffix(".jinja")
         for name in files.names
@@ -117,7 +117,7 @@ def _token(name: str, token: Any) -> dict[str, Any]:
     return {"content": text} | {flag: bool(fields[flag]) for flag in _FLAGS if flag in fields}
 
 
-def _is_llamas(files: Files, settings: dict[str, Any], text: str) -> bool:
+def _is_llama_tokenizer(files: Files, settings: dict[str, Any], text: str) -> bool:
     """Whether transformers builds its own SentencePiece steps, and reads only the vocabulary."""
     return (
         settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
@@ -126,7 +126,7 @@ def _is_llamas(files: Files, settings: dict[str, Any], text: str) -> bool:
     )
 
 
-def _as_llamas(text: str, settings: dict[str, Any]) -> str:
+def _with_llama_steps(text: str, settings: dict[str, Any]) -> str:
     """Only a `legacy` tokenizer puts a space after each special token, as well as at the start."""
     has_prefix = settings.get("add_prefix_space") is not False
     scheme = "never" if not has_prefix else "always" if settings.get("legacy") else "first"

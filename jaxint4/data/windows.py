@@ -1,7 +1,6 @@
 """Text of any length, as windows of tokens, in constant memory."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
@@ -17,17 +16,18 @@ from jaxint4.data.readers.text_files import read_lines
 from jaxint4.data.tokenizer import Tokenizer
 
 _PIECE = 1 << 16  # characters tokenized at once
-_REACH = 256  # characters on each side of a cut that may bear on its tokens
+_REACH = 256  # characters on each side of a cut that may affect the tokens there
 
 
 class Text(NamedTuple):
     """Text that is read as it is scored.
 
     Attributes:
+        read: Yields it in pieces, from the start on each call.
         size: About how many bytes it has, for progress.
     """
 
-    pieces: Iterable[str]
+    read: Callable[[], Iterator[str]]
     size: int
 
 
@@ -36,19 +36,9 @@ def open_text(path: str | os.PathLike[str]) -> Text:
     path = local_path(path)
     if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe can be read only once
         pieces = list(_read(path))
-        return Text(pieces, sum(map(len, pieces)))
+        return Text(pieces.__iter__, sum(map(len, pieces)))
     collections.deque(_read(path), maxlen=0)
-    return Text(Reread(lambda: _read(path)), path.stat().st_size)
-
-
-@dataclasses.dataclass(frozen=True)
-class Reread:
-    """Pieces that are read anew each time."""
-
-    read: Callable[[], Iterator[str]]
-
-    def __iter__(self) -> Iterator[str]:
-        return self.read()
+    return Text(lambda: _read(path), path.stat().st_size)
 
 
 def _read(path: Path) -> Iterator[str]:
@@ -61,9 +51,9 @@ def _read(path: Path) -> Iterator[str]:
 
 
 def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
-    """Yields, a part at a time, the ids that the joined text has without its special tokens."""
+    """Yields the ids of the joined pieces, a part at a time, with no special tokens added."""
     encode = functools.partial(tokenizer.encode, add_special_tokens=False)
-    # Each part follows the end of the last, since a tokenizer may treat a text's start specially.
+    # Each part overlaps the previous one, since a tokenizer may treat a text's start specially.
     held, known = "", 0
     for piece in pieces:
         held += piece

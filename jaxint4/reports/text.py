@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-# Also the marks that reorder the text around them, and halves of a character.
+# Control characters, bidirectional overrides and lone surrogates.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str, one_line: bool = False) -> str:
-    r"""Spells out control characters, so that text cannot drive the terminal.
+    r"""Escapes control characters, so that text cannot send commands to the terminal.
 
     Example:
         >>> print(printable("a\x1b[2J"))

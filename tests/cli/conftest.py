@@ -1,3 +1,4 @@
+import contextlib
 import io
 import sys
 
@@ -9,7 +10,7 @@ from jaxint4 import cli
 @pytest.fixture
 def run(capsys, monkeypatch):
     """Runs a command in this process; returns its status, stdout and stderr."""
-    monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)
+    monkeypatch.setattr(cli.compilation_cache, "enabled", contextlib.nullcontext)
 
     def run(*arguments, stdin=""):
         monkeypatch.setattr(sys, "argv", ["jaxint4", *map(str, arguments)])

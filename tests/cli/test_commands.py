@@ -3,12 +3,10 @@ import os
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 
 import jaxint4 as j4
-from jaxint4 import cli
 
 
 def test_quantize_then_summary(run, float_folder, tmp_path):
@@ -38,17 +36,6 @@ def test_generate_in_a_new_process(float_folder, int4_model, tokenizer, tmp_path
     out = subprocess.check_output([*command, "--max-new-tokens=9"], env=environment)
     assert [json.loads(out)["text"]] == j4.generate(int4_model, tokenizer, "Hi", 9)
     assert any((tmp_path / "jaxint4").iterdir())
-
-
-def test_a_job_of_several_processes_keeps_no_compiled_code(monkeypatch):
-    config = mock.Mock(jax_compilation_cache_dir=None)
-    monkeypatch.setattr(cli, "jax", mock.Mock(config=config))
-    monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", "127.0.0.1:1")
-    cli._keep_compiled_code()
-    config.update.assert_not_called()
-    monkeypatch.delenv("JAX_COORDINATOR_ADDRESS")
-    cli._keep_compiled_code()
-    config.update.assert_called()
 
 
 def test_chat_remembers_until_cleared(run, float_folder):

@@ -25,6 +25,12 @@ def test_running_out_of_memory_is_one_line(run, float_folder, tmp_path, monkeypa
     assert status == 1 and err.splitlines()[-1].startswith("Error: There is not enough memory.")
 
 
+def test_a_traceback_is_shown_on_request(run, float_folder, monkeypatch):
+    monkeypatch.setenv("JAXINT4_TRACEBACK", "1")
+    with pytest.raises(ValueError, match="temperature"):
+        run("generate", float_folder, "Hi", "--temperature=-1")
+
+
 def test_a_result_survives_a_pipe_that_is_not_utf8(run, float_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "ascii"))
     assert run("convert", float_folder, tmp_path / "é", "--layout=dense")[0] == 0

@@ -98,7 +98,7 @@ def test_reading_takes_no_more_memory_for_a_longer_file(tokenizer, tmp_path, mon
     def peak(length):
         (path := tmp_path / "a.txt").write_text("word " * length)
         tracemalloc.start()
-        parts = windows.encode_pieces(tokenizer, windows.open_text(path).pieces)
+        parts = windows.encode_pieces(tokenizer, windows.open_text(path).read())
         assert sum(len(row) - 1 for row in windows.in_windows(parts, 512, [1], None)) == 5 * length
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -7,57 +7,29 @@ import jax
 from jaxint4.checkpoints.files.source import locate
 from jaxint4.checkpoints.loading import load_tokenizer
 from jaxint4.cli import options
-from jaxint4.cli.answer import (
-    Activations,
-    Cache,
-    TemplateKwargs,
-    ToolsFile,
-    answer,
-    rounding,
-    template_inputs,
-)
+from jaxint4.cli.answer import AnswerOptions, MaxNewTokens, answer
 from jaxint4.cli.console import note
-from jaxint4.cli.devices import MeshSizes, open_mesh
-from jaxint4.core.checks import check_count
+from jaxint4.cli.devices import open_mesh
 from jaxint4.generation.generate import encode_prompt
 from jaxint4.generation.prefill import Memory
-from jaxint4.generation.sampling import Sampler
 
 
 def chat(
-    name: options.ModelName,
-    adapter: options.Adapter = None,
-    max_new_tokens: options.MaxNewTokens = 512,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    seed: options.Seed = 0,
-    system: options.System = None,
-    tools: ToolsFile = None,
-    chat_template_kwargs: TemplateKwargs = None,
-    dtype: options.Dtype = None,
-    activations: Activations = None,
-    cache: Cache = None,
-    mesh: MeshSizes = None,
-    revision: options.Revision = None,
-    as_json: options.Json = False,
+    name: options.ModelName, *, max_new_tokens: MaxNewTokens = 512, flags: AnswerOptions
 ) -> None:
-    """Hold a conversation, one line a turn. /clear starts again; /exit or Ctrl-D ends it."""
-    settings = vars(Sampler(temperature, top_k, top_p)) | {"seed": seed, "cache": cache}
-    check_count(max_new_tokens, "--max-new-tokens", least=0)
-    inputs, source = template_inputs(tools, chat_template_kwargs), locate(name, revision=revision)
-    tokenizer = load_tokenizer(source, adapter=adapter)
+    """Hold a conversation, one line per turn. /clear starts again; /exit or Ctrl-D ends it."""
+    sampling = flags.sampling(max_new_tokens) | {"memory": Memory()}
+    inputs, source = flags.template_inputs(), locate(name, revision=flags.revision)
+    tokenizer = load_tokenizer(source, adapter=flags.adapter)
     if tokenizer.chat_template is None:
         raise ValueError(f"{name} has no chat template. Use an instruct model, or `generate`.")
-    devices = open_mesh(mesh)
+    devices = open_mesh(flags.mesh)
     if jax.process_count() > 1:
         raise ValueError("chat reads one terminal, so it runs in one process. Use `generate`.")
-    model = rounding(options.load_model(source, dtype, adapter=adapter, mesh=devices), activations)
-    settings["memory"] = Memory()
-    messages = opening = [] if system is None else [{"role": "system", "content": system}]
+    model, messages = flags.load(source, devices), flags.opening
     while (line := _ask()) != "/exit":
         if line == "/clear":
-            messages = opening
+            messages = flags.opening
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
@@ -67,8 +39,7 @@ def chat(
                     raise
                 note(f"{error} /clear starts again.")
                 continue
-            turn = {"max_new_tokens": max_new_tokens, "batch": len(asked)}
-            text = answer(model, tokenizer, ids, as_json, **turn, **settings)
+            text = answer(model, tokenizer, ids, flags.as_json, sampling | {"batch": len(asked)})
             messages = [*asked, {"role": "assistant", "content": text}]
 
 

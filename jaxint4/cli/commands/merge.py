@@ -1,22 +1,20 @@
 """`jaxint4 merge`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from jaxint4.checkpoints.card import Card
 from jaxint4.checkpoints.files.source import locate
-from jaxint4.checkpoints.folder import check_apart, check_destination
-from jaxint4.checkpoints.foreign.formats import fixes_scales, format_for_merge
 from jaxint4.checkpoints.loading import base_of_adapter, load_files
 from jaxint4.checkpoints.native import store as native
 from jaxint4.checkpoints.saving import check_layout, save
 from jaxint4.cli import options
 from jaxint4.cli.console import note, progress_bar, show, show_json
-from jaxint4.cli.devices import MeshSizes, open_mesh
+from jaxint4.cli.devices import open_mesh
 from jaxint4.core.checks import local_path
-from jaxint4.core.trees.adapters import without_lora
+from jaxint4.data.encoding import Example
 from jaxint4.data.examples import read_examples
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.decoder import Model
@@ -24,18 +22,18 @@ from jaxint4.models.decoder import Model
 
 def merge(
     name: Annotated[str, Argument(metavar="ADAPTER", help="From `finetune`, or PEFT.")],
-    out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.")],
+    out: options.Out,
+    *,
     data: Annotated[Path | None, Option(metavar="FILE", help="The training data.")] = None,
-    prompt_column: options.PromptColumn = None,
-    completion_column: options.CompletionColumn = None,
+    columns: options.Columns,
     max_length: options.MaxLength = None,
     base: Annotated[str | None, Option(metavar="MODEL", help="The base, if it has moved.")] = None,
     method: Annotated[
         Literal["best", "nearest"], Option(help="nearest rounds most of a fine-tune away.")
     ] = "best",
     layout: Annotated[str, Option(help="As in `quantize`; dense is a 16-bit merge.")] = "native",
-    force: Annotated[bool, Option("--force", help="Replace a checkpoint in OUT.")] = False,
-    mesh: MeshSizes = None,
+    force: options.Force = False,
+    mesh: options.Mesh = None,
     revision: Annotated[
         str | None, Option(help="ADAPTER's branch, tag or commit on the hub.")
     ] = None,
@@ -45,23 +43,20 @@ def merge(
     check_layout(layout)
     if layout == "peft":
         raise ValueError("The peft layout holds adapters, unmerged. Use `convert` for it.")
-    if data is None and (prompt_column or completion_column):
+    if data is None and any(columns):
         raise ValueError("Columns are those of --data, which is missing.")
     out, source = local_path(out), locate(name, [native.MANIFEST], revision)
     devices = open_mesh(mesh)
     origin = locate(base) if base else base_of_adapter(source) or source
-    for given in (source, origin):
-        check_apart(out, given.folder)
-    check_destination(out, force)
+    options.check_out(out, force, source, origin)
     examples = None
     if data is not None:
         files = load_files(origin, source)
-        columns, limit = (prompt_column, completion_column), options.length_limit(files, max_length)
+        limit = options.length_limit(files, max_length)
         examples = read_examples(data, Tokenizer(files), *columns, max_length=limit)
-    model = options.load_model(
-        origin if base else source, adapter=source if base else None, mesh=devices
-    )
-    result = merge_into(out, model, examples, None, force, as_json, layout, method, str(origin))
+    location, adapter = (origin, source) if base else (source, None)
+    model = options.load_model(location, adapter=adapter, mesh=devices)
+    result = merge_into(out, model, str(origin), examples, None, force, as_json, layout, method)
     if as_json:
         show_json(result)
 
@@ -69,37 +64,25 @@ def merge(
 def merge_into(
     out: Path,
     model: Model,
-    examples: Any,
-    held_out: Any,
+    base: str,
+    examples: Sequence[Example] | None,
+    held_out: Sequence[Example] | None,
     force: bool,
     as_json: bool,
     layout: str = "native",
     method: str = "best",
-    base: str | None = None,
 ) -> dict[str, Any]:
-    """Merges and saves. Returns the figures, having shown them unless they are wanted as JSON."""
-    from jaxint4.merging.api import merge_lora  # Optax is slow to import
+    """Merges, saves and returns the figures. Unless `as_json`, it prints them too."""
+    from jaxint4.merging.layouts import LayoutMerge  # Optax is slow to import
 
-    reports: list[Any] = []
-    if fmt := format_for_merge(layout, without_lora(model)):
-        note(f"For the {layout} layout, the merged model is {fmt}.")
+    job = LayoutMerge(model, layout, method)
+    if job.format:
+        note(f"For the {layout} layout, the merged model is {job.format}.")
     with progress_bar("Merging") as progress:
-        merged = merge_lora(
-            model,
-            examples,
-            method="dense" if layout == "dense" else method,
-            format=fmt,
-            steps=0 if not fmt and fixes_scales(layout, without_lora(model)) else None,
-            held_out=held_out,
-            report=reports.append,
-            progress=progress,
-        )
-    losses = {name: getattr(reports[0], f"{name}_loss") for name in ("base", "adapter", "merged")}
-    quality = {f"{name} loss on {reports[0].scored_on}": loss for name, loss in losses.items()}
-    card = Card(base, "LoRA, merged" + f" by {method}" * (layout != "dense"), quality)
+        merged, report = job.run(examples, held_out, progress)
     with progress_bar(f"Saving {out}"):
-        save(merged, out, layout, overwrite=force, card=card)
+        save(merged, out, layout, overwrite=force, card=job.card(base, report))
     if not as_json:
-        show(f"Wrote {out} ({layout})\n{reports[0]}")
-    figures = {name: value for name, value in vars(reports[0]).items() if value is not None}
-    return {"out": str(out), "layout": layout, "gain_kept": reports[0].gain_kept} | figures
+        show(f"Wrote {out} ({layout})\n{report}")
+    figures = {name: value for name, value in vars(report).items() if value is not None}
+    return {"out": str(out), "layout": layout, "gain_kept": report.gain_kept} | figures

@@ -15,15 +15,14 @@ from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.reports.preview import CLOSE, OPEN, marked, parts_of
 from jaxint4.reports.text import printable
 
-_MOST_FOR_A_ROW = 8  # examples: a whole book is one row
+_EXAMPLES_PER_ROW = 8  # shown, on average: a whole book is one row, of many examples
 
 
 def preview(
     name: options.ModelName,
     data: options.DataFile,
+    columns: options.Columns,
     rows: Annotated[int, Option(min=0, help="How many rows to show. All are checked.")] = 3,
-    prompt_column: options.PromptColumn = None,
-    completion_column: options.CompletionColumn = None,
     max_length: options.MaxLength = None,
     revision: options.Revision = None,
     as_json: options.Json = False,
@@ -31,10 +30,10 @@ def preview(
     """Show rows as the model will see them, with the learned part marked. Reads no weights."""
     files = load_files(locate(name, revision=revision))
     tokenizer, limit = Tokenizer(files), options.length_limit(files, max_length)
-    examples = read_examples(data, tokenizer, prompt_column, completion_column, max_length=limit)
+    examples = read_examples(data, tokenizer, *columns, max_length=limit)
     first = list(dict.fromkeys(examples.places))[:rows]
     shown = [pair for pair in zip(examples.places, examples, strict=True) if pair[0] in first]
-    del shown[_MOST_FOR_A_ROW * len(first) :]
+    del shown[_EXAMPLES_PER_ROW * len(first) :]
     totals = {
         "examples": len(examples),
         "tokens": sum(len(example.tokens) for example in examples),

@@ -1,7 +1,6 @@
 """`jaxint4 summary`."""
 
 import dataclasses
-import itertools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,41 +10,31 @@ from jaxint4.checkpoints.adapter import is_rounded
 from jaxint4.checkpoints.files.source import Source, locate
 from jaxint4.checkpoints.loading import base_of_adapter, load, load_tokenizer
 from jaxint4.checkpoints.native import store as native
-from jaxint4.cli import formats, options
-from jaxint4.cli.answer import Cache
+from jaxint4.cli import options
 from jaxint4.cli.console import note, progress_bar, show, show_json
-from jaxint4.core.checks import local_path
+from jaxint4.cli.formats import FormatOptions
 from jaxint4.core.formats.format import INT4
-from jaxint4.data import windows
-from jaxint4.data.calibration import sample_tokens
-from jaxint4.data.readers import holds_rows, iter_rows
+from jaxint4.data.calibration import file_tokens
 from jaxint4.reports.diagnosis.findings import Diagnosis
 from jaxint4.reports.summary.api import Summary
 from jaxint4.reports.summary.api import summary as summarize
 from jaxint4.reports.summary.outline import has_weights, read_outline
 from jaxint4.reports.summary.platforms import Platform
 
-_MOST_FETCHED = 3 * 10**9  # parameters that a report downloads unasked
-_MOST_TOKENS = 1 << 18  # of --text, from all over which the report takes its few
+_MOST_FETCHED = 3 * 10**9  # the most parameters that a report downloads without --weights
 
 
 def summary(
     name: Annotated[str, Argument(metavar="MODEL", help="A folder, a config.json or a hub id.")],
+    *,
     context: Annotated[int | None, Option(help="Count the cache for this many tokens.")] = None,
     batch: Annotated[int, Option(help="The sequences that run together.")] = 1,
-    cache: Cache = None,
+    cache: options.Cache = None,
     rank: Annotated[int | None, Option(min=1, help="Count fine-tuning at this rank.")] = None,
     platform: Annotated[Platform | None, Option(help="By default, this machine's.")] = None,
     dtype: options.Dtype = None,
-    grid: formats.Grid = None,
-    group_size: formats.GroupSize = None,
-    symmetric: formats.Symmetric = False,
-    double_quant: formats.DoubleQuant = None,
-    activations: formats.Activations = None,
-    rotate: formats.Rotate = False,
-    skip: formats.Skip = None,
-    int8_head: formats.Int8Head = False,
-    every_layer: Annotated[bool, Option("--every-layer", help="One row for each.")] = False,
+    flags: FormatOptions,
+    every_layer: Annotated[bool, Option("--every-layer", help="One row per layer.")] = False,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write plots too.")] = None,
     reference: Annotated[str | None, Option(help="For the report: the float model.")] = None,
     text: Annotated[
@@ -53,7 +42,7 @@ def summary(
     ] = None,
     weights: Annotated[
         bool | None,
-        Option(help="Whether the report reads them; by default, unless that is a large download."),
+        Option(help="For the report: read weights. By default, unless it is a large download."),
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace the report.")] = False,
     revision: options.Revision = None,
@@ -65,23 +54,16 @@ def summary(
     """
     if not report and (reference or text or weights is not None or force):
         raise ValueError("--reference, --text, --weights and --force go with --report.")
-    fields = grid, group_size, symmetric, double_quant, activations, rotate
-    is_chosen = group_size is not None or any(fields) or skip
+    is_chosen = flags.given(*{*flags._fields} - {"int8_head"})
     rounding: dict[str, Any] = {
-        "format": formats.chosen_format(*fields) if is_chosen else None,
-        "skip": skip or (),
-        "head_format": formats.INT8_HEAD if int8_head else None,
+        "format": flags.format if is_chosen else None,
+        "skip": flags.skip or (),
+        "head_format": flags.head_format,
         "dtype": dtype,
     }
-    asked: dict[str, Any] = {
-        "context": context,
-        "batch": batch,
-        "cache": cache,
-        "rank": rank,
-        "platform": platform,
-    }
+    asked: dict[str, Any] = {"context": context, "batch": batch, "cache": cache, "rank": rank}
     outline = read_outline(name, revision)
-    result = summarize(outline, **rounding, **asked)
+    result = summarize(outline, platform=platform, **rounding, **asked)
     extra: dict[str, Any] = {}
     if report:
         from jaxint4.reports import page  # Matplotlib is slow to import
@@ -89,13 +71,13 @@ def summary(
         report = page.check_path(report, force)
         if text and report.exists() and report.samefile(text.expanduser()):
             raise FileExistsError(f"{report} is the input, which is never replaced.")
-        sizes, is_float = page.previewed(outline, **rounding, **asked)
+        sizes, is_float = page.previewed(outline, platform=platform, **rounding, **asked)
         if is_float and reference:
             raise ValueError(f"{name} is not quantized, so it takes no --reference.")
         found = None
         if _reads_weights(name, revision, sizes, weights, bool(reference or text)):
             rounding["format"] = rounding["format"] or (INT4 if is_float else None)
-            # Adapters are left out, so a float base is all that there is to round.
+            # A diagnosis ignores adapters, so it quantizes their float base alone.
             source = locate(name, revision=revision)
             rounded = (base_of_adapter(source) or source) if is_float else source
             found = _diagnose(rounded, rounded if is_float else reference, text, rounding)
@@ -130,21 +112,14 @@ def _reads_weights(
 
 
 def _diagnose(
-    name: Source, original: str | Source | None, text: Path | None, rounding: Any
+    name: Source, original: str | Source | None, text: Path | None, rounding: dict[str, Any]
 ) -> Diagnosis:
     from jaxint4.checkpoints.streaming import open_model
     from jaxint4.reports.diagnosis.api import diagnose
 
     if original and is_rounded(locate(original, [native.MANIFEST])):
         raise ValueError(f"--reference is the float original, but {original} is quantized.")
-    tokens = None
-    if text and holds_rows(local_path(text)):
-        tokens = sample_tokens(iter_rows(text), load_tokenizer(name)).tolist()
-    elif text:
-        tokenizer = load_tokenizer(name)
-        parts = windows.encode_pieces(tokenizer, windows.open_text(text).pieces)
-        ids = itertools.chain(tokenizer.codec.start, itertools.chain.from_iterable(parts))
-        tokens = list(itertools.islice(ids, _MOST_TOKENS))
+    tokens = file_tokens(text, load_tokenizer(name)) if text else None
     reference = open_model(original) if original else None  # its blocks stay on disk until needed
     with progress_bar(f"Loading {name}") as progress:
         model = load(name, **rounding, progress=progress)

@@ -13,7 +13,7 @@ import jinja2.sandbox
 import jinja2.visitor
 from jinja2 import nodes
 
-MOST_STEPS = 10_000_000  # turns of loops; a call counts as twenty
+MOST_STEPS = 10_000_000  # loop iterations; a call counts as twenty
 MOST_CHARACTERS = 100_000_000
 _BUDGET = "_steps_left"
 
@@ -33,7 +33,7 @@ def render(template: str, variables: dict[str, Any]) -> str:
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Also stops a template that runs on and on, or whose values keep growing."""
+    """Also stops a template that runs too long, or whose values keep growing."""
 
     intercepted_binops = frozenset({"*", "**", "+"})
 

@@ -1,6 +1,6 @@
-"""Conversations as OpenAI, ShareGPT and TRL write them, brought to the form that templates read.
+"""Converts conversations from OpenAI's, ShareGPT's and TRL's formats to the one for templates.
 
-In that form a message has a `role` and a `content`, and may have `reasoning_content` and
+In that format a message has a `role` and a `content`, and may have `reasoning_content` and
 `tool_calls`, whose arguments are objects. Its other fields reach the template as they are.
 """
 
@@ -27,7 +27,7 @@ _ALIASES = {
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # whose content is the call, as JSON
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
-# The fields with which other trainers mark an answer, and the value that has it learned.
+# The fields with which other trainers mark an answer, and the value that means "learn it".
 _LEARNS = dict.fromkeys(
     ("weight", "loss_weight", "loss_mask", "loss", "train", "training", "label"), True
 ) | {"masked": False}

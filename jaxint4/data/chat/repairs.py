@@ -1,4 +1,4 @@
-"""Finding out what a template leaves out of a conversation, and the changes that make it show all.
+"""Finds what a template drops from a conversation, and changes the input so that it is kept.
 
 The template is run on an outline: the conversation with a unique mark in place of each piece of
 text. A mark that is missing from the result is a piece that the model would never see.
@@ -99,7 +99,7 @@ def _arguments_as_text(conversation: Conversation) -> Conversation:
 
 
 def _short_ids(conversation: Conversation) -> Conversation:
-    """Mistral's templates insist on ids of nine characters. A result with none answers in turn."""
+    """Mistral's templates need call ids of nine characters. Results with no id go in order."""
     waiting, count, messages = list[str](), itertools.count(), []
 
     def shortened(given: object) -> str:
@@ -137,7 +137,7 @@ def _as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-# Each with what to tell the user, if it changes more than the notation.
+# Each repair with its warning, or None if it changes only the notation.
 REPAIRS: dict[Repair, str | None] = {
     _results_as_text: None,
     _arguments_as_text: None,

@@ -1,4 +1,4 @@
-"""A chat template whose output is checked: prompts show all they were given, and answers too."""
+"""A chat template whose output is checked, so that no part of a message is silently dropped."""
 
 import functools
 import json
@@ -21,7 +21,7 @@ class Rendered(NamedTuple):
     """Text in which the special tokens that messages spell out are quoted; see `Codec.quote`.
 
     Attributes:
-        notes: What a user should be told about how it was made.
+        notes: Warnings about how it was rendered.
     """
 
     text: str
@@ -41,7 +41,7 @@ class ChatTemplate:
         self, source: str, special_tokens: Mapping[str, str], quote: Callable[[str], str]
     ) -> None:
         self._source, self._special_tokens, self._quote = source, special_tokens, quote
-        self._fitting: dict[str, tuple[Repair, ...]] = {}
+        self._known_repairs: dict[str, tuple[Repair, ...]] = {}
 
     def render(self, conversation: Conversation, is_prompt: bool) -> str:
         """Runs the template as transformers does, with no checks."""
@@ -58,8 +58,8 @@ class ChatTemplate:
 
     def prompt(self, conversation: Conversation, is_prompt: bool = True) -> Rendered:
         """Returns what the model reads, in training and in generation alike."""
-        conversation = self._in_its_terms(conversation)
-        needed = self._fit(conversation, is_prompt)
+        conversation = self._adapted(conversation)
+        needed = self._repairs_for(conversation, is_prompt)
         notes = [note for repair in needed if (note := repairs.REPAIRS[repair])]
         notes += [
             f"The chat template never reads {name!r} from chat_template_kwargs"
@@ -71,7 +71,7 @@ class ChatTemplate:
 
     def answer(self, conversation: Conversation, prompt: Rendered) -> Rendered:
         """Returns what the model should write after the prompt: the conversation's last message."""
-        conversation = self._in_its_terms(conversation)
+        conversation = self._adapted(conversation)
         message = conversation.messages[-1]
         reasoning, content = split_reasoning(message)
         if CLOSE in content and CLOSE in self._source:
@@ -107,10 +107,10 @@ class ChatTemplate:
         """Whether the text holds all of an answer, apart from spacing and JSON's escapes."""
         reasoning, content = split_reasoning(self._message(message))
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-        rest = _squeezed(text)
+        rest = _without_spaces(text)
         for piece in [*names, content, reasoning if with_reasoning else ""]:
-            if (found := _squeezed(piece)) not in rest:
-                found = _squeezed(json.dumps(piece.strip(), ensure_ascii=False)[1:-1])
+            if (found := _without_spaces(piece)) not in rest:
+                found = _without_spaces(json.dumps(piece.strip(), ensure_ascii=False)[1:-1])
                 if found not in rest:
                     return False
             before, _, after = rest.rpartition(found) if found else (rest, "", "")
@@ -125,7 +125,7 @@ class ChatTemplate:
         """
         message = conversation.messages[-1]
         alone = conversation.with_messages([STAND_IN, message])
-        needed = self._fit(alone, False, first=len(conversation.messages) - 1)
+        needed = self._repairs_for(alone, False, first=len(conversation.messages) - 1)
         whole = repairs.repaired(conversation, prompt.repairs + needed)
         for given in (whole, repairs.repaired(alone, needed)):
             asked = prompt.text
@@ -141,7 +141,7 @@ class ChatTemplate:
             "training would not match generation."
         )
 
-    def _fit(
+    def _repairs_for(
         self, conversation: Conversation, is_prompt: bool, first: int = 1
     ) -> tuple[Repair, ...]:
         """Returns the fewest repairs with which the template shows everything, or raises.
@@ -150,9 +150,9 @@ class ChatTemplate:
             first: The number of the first message, for the error.
         """
         outlined = repairs.outline(conversation)
-        if (key := repr((outlined, is_prompt))) not in self._fitting:
-            if len(self._fitting) >= _MOST_OUTLINES:
-                self._fitting.clear()
+        if (key := repr((outlined, is_prompt))) not in self._known_repairs:
+            if len(self._known_repairs) >= _MOST_OUTLINES:
+                self._known_repairs.clear()
             errors = []
             for tried in repairs.candidates(outlined):
                 try:
@@ -160,10 +160,10 @@ class ChatTemplate:
                 except ValueError as error:
                     errors.append(error)
                 else:
-                    self._fitting[key] = tried
+                    self._known_repairs[key] = tried
                     return tried
-            raise errors[-1]  # what no repair mends
-        return self._fitting.get(key) or ()
+            raise errors[-1]  # the error that remains with every repair
+        return self._known_repairs.get(key) or ()
 
     def _check(
         self, outlined: Conversation, tried: tuple[Repair, ...], is_prompt: bool, first: int
@@ -187,7 +187,7 @@ class ChatTemplate:
     def _words(self) -> set[str]:
         return set(re.findall(r"\w+", self._source))
 
-    def _in_its_terms(self, conversation: Conversation) -> Conversation:
+    def _adapted(self, conversation: Conversation) -> Conversation:
         """Renames a role that the template does not know, and moves reasoning to its field."""
         has_field = not self._words.isdisjoint(_REASONING_FIELDS)
 
@@ -222,5 +222,5 @@ class ChatTemplate:
         return value
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())

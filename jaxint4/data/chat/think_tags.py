@@ -24,7 +24,7 @@ def split(text: str) -> tuple[str | None, str]:
 
 
 def split_ending(prompt: str) -> tuple[str, str]:
-    """Splits off the spaces and think tags that end a prompt, which an answer may write otherwise.
+    """Splits off a prompt's trailing spaces and think tags, which may differ in a full answer.
 
     Example:
         >>> split_ending("assistant\\n<think>\\n")

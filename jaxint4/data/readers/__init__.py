@@ -52,7 +52,7 @@ def holds_rows(path: Path, chosen: Columns = ()) -> bool:
         header = find_header(path, chosen)
     except ValueError:
         return False
-    # Prose has commas too, with spaces after them, and Markdown has tables in its midst.
+    # Commas followed by spaces suggest prose, and a table further down suggests Markdown.
     is_first = not any(map(str.strip, itertools.islice(read_lines(path), header.line - 1)))
     is_markdown = header.separator == "|" and not header.cells[0]
     is_table = header.separator == "\t" or (is_first and not (header.is_spaced or is_markdown))
@@ -60,7 +60,7 @@ def holds_rows(path: Path, chosen: Columns = ()) -> bool:
 
 
 def is_readable(data: Any) -> bool:
-    """Whether `iter_rows` takes this, which is otherwise token ids, examples or batches."""
+    """Whether this is data for `iter_rows`, as opposed to token ids, examples or batches."""
     if isinstance(data, str | os.PathLike) or is_columnar(data):
         return True
     first = data[0] if isinstance(data, Sequence) and data else None
@@ -70,7 +70,7 @@ def is_readable(data: Any) -> bool:
 
 
 def _file_records(path: Path, chosen: Columns) -> tuple[str, Iterable[tuple[int | str, Any]]]:
-    """Returns what a file's rows are counted in, and the rows with their numbers."""
+    """Returns the unit of the row numbers, "line" or "row", and the numbered rows."""
     suffix = path.suffix.lower()
     path.stat()  # a mistyped name is the likeliest mistake
     if suffix not in ROW_SUFFIXES + _TEXT:

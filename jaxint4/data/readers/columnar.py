@@ -11,7 +11,7 @@ _ROWS_AT_ONCE = 256
 
 
 def is_columnar(data: Any) -> bool:
-    """Goes by attributes, so that none of those libraries is imported."""
+    """Checks attributes, so that none of those libraries is imported."""
     names = "collect_schema", "column_names", "columns"
     return not isinstance(data, Mapping) and any(hasattr(data, name) for name in names)
 
@@ -54,10 +54,10 @@ def parquet_records(path: Path) -> Iterator[Any]:
 
 
 def unboxed(row: Any) -> Any:
-    """A row that was taken from a table may hold NumPy's arrays and numbers."""
+    """Converts the NumPy arrays and numbers in a row to Python's lists and numbers."""
     if not isinstance(row, Mapping):
         return row
-    return {name: _without_padding(x) if hasattr(x, "tolist") else x for name, x in row.items()}
+    return {name: _without_nulls(x) if hasattr(x, "tolist") else x for name, x in row.items()}
 
 
 def _check_names(names: list[Any]) -> None:
@@ -66,12 +66,12 @@ def _check_names(names: list[Any]) -> None:
 
 
 def _record(row: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {name: _without_padding(value) for name, value in row.items()}
+    return {name: _without_nulls(value) for name, value in row.items()}
 
 
-def _without_padding(value: Any) -> Any:
-    """A column gives every nested object the fields of all the others, filled with nulls."""
+def _without_nulls(value: Any) -> Any:
+    """Drops the null fields that Arrow adds to give a column's objects one schema."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
-        return {key: _without_padding(item) for key, item in value.items() if item is not None}
-    return list(map(_without_padding, value)) if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -22,7 +22,7 @@ _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 
 
 class Header(NamedTuple):
-    """A row near the top of a file, as one separator cuts it."""
+    """A candidate for the header: a row near the top of a file, split by one separator."""
 
     separator: str
     line: int
@@ -64,7 +64,7 @@ def csv_records(path: Path, chosen: Columns) -> Iterator[tuple[int, dict[str, An
                 f"{place}: {len(cells)} cells under {len(names)} column names. "
                 f"Put quotes around text that holds {header.separator!r}."
             )
-        elif header.separator == "\t" and _hides_rows(cells):
+        elif header.separator == "\t" and _swallows_rows(cells):
             raise ValueError(
                 f"{place}: a cell opens with a quote, and runs on over what look like further "
                 "rows. Put the cell in quotes and double the quotes in it, or use JSON Lines."
@@ -77,7 +77,10 @@ def csv_records(path: Path, chosen: Columns) -> Iterator[tuple[int, dict[str, An
 
 
 def find_header(path: Path, chosen: Columns) -> Header:
-    """Returns the first row that names the columns and has only titles above it."""
+    """Returns the first row that names the columns and has only titles above it.
+
+    `csv.Sniffer` would guess from character counts, which titles and prose cells mislead.
+    """
     top, size = list[str](), 0
     for text in itertools.islice(read_lines(path), _LINES_SEARCHED):
         top.append(text)
@@ -127,7 +130,7 @@ def _names(place: str, names: list[str]) -> list[str]:
     return [name or f"column {number}" for number, name in enumerate(names, 1)]
 
 
-def _hides_rows(cells: list[str]) -> bool:
+def _swallows_rows(cells: list[str]) -> bool:
     """Many tab-separated files use no quoting, so one stray quote can swallow whole rows."""
     lines = "\t".join(cells).split("\n")
     tabs = len(cells) - 1
@@ -155,7 +158,7 @@ def _rows(
         map(counted, lines), delimiter=separator, skipinitialspace=is_spaced, strict=strict
     )
     while True:
-        limit = csv.field_size_limit(MOST_ROW_CHARACTERS)  # the process's own, so it is put back
+        limit = csv.field_size_limit(MOST_ROW_CHARACTERS)  # a global setting, so restore it
         try:
             cells = next(reader, None)
         except csv.Error as error:

@@ -1,4 +1,4 @@
-"""The values in a JSON Lines file, or the items of a JSON array, without holding the file."""
+"""The values in a JSON Lines file, or the items of a JSON array, in bounded memory."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from jaxint4.models.files import MOST_DEPTH
 _SPACE = re.compile(r"\s*")
 
 
-class _Written(float):
+class _VerbatimFloat(float):
     """A number that prints as it was written: 1.50 is not 1.5 to a language model."""
 
     def __init__(self, text: str) -> None:
@@ -29,30 +29,33 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(parse_float=_Written, object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(parse_float=_VerbatimFloat, object_pairs_hook=_object)
 
 
 def json_records(path: Path) -> Iterator[tuple[int | str, Any]]:
     """Yields each value with the line that it starts on, and its number if it shares that line."""
-    text, last_line, item = _Window(path), 0, 0
-    in_array = text.takes("[")
-    while not text.takes("]") if in_array else text.has_more():
+    text, last_line, item = _Cursor(path), 0, 0
+    in_array = text.consume("[")
+    while not text.consume("]") if in_array else text.has_more():
         item, last_line = item + 1 if text.line == last_line else 1, text.line
         yield last_line if item == 1 else f"{last_line}, item {item}", text.value()
-        text.takes(",")
+        text.consume(",")
     if in_array and (line := text.line) and text.has_more():
         raise ValueError(f"{path}, line {line}: text follows the list. Each row must be an object.")
 
 
-class _Window:
-    """A place in a file, with at least one whole row after it in memory."""
+class _Cursor:
+    """A position in a file, with at least one whole row after it in memory.
+
+    `json` parses the values, but cannot stream: a row may span lines, and an array may be one line.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._lines = path, read_lines(path)
         self._text, self._at, self._is_whole, self.line = "", 0, False, 1
 
     def has_more(self) -> bool:
-        """Moves past spaces."""
+        """Skips whitespace, and returns whether any text is left."""
         while True:
             self._fill()
             end = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
@@ -60,7 +63,7 @@ class _Window:
                 return end < len(self._text)
             self._move(end)
 
-    def takes(self, mark: str) -> bool:
+    def consume(self, mark: str) -> bool:
         found = self.has_more() and self._text.startswith(mark, self._at)
         self._at += found
         return found

@@ -20,7 +20,7 @@ def read_lines(path: Path, most_bytes: float = MOST_FILE_BYTES, piece: int = 0) 
     """
     check_size(path, most_bytes)
     with path.open("rb") as raw:
-        # The codecs with no byte order in their name insist on the mark, so nothing is guessed.
+        # Plain utf-16 and utf-32 require a byte-order mark, so the order is never guessed.
         encoding = re.sub("-[lb]e$", "", json.detect_encoding(raw.peek(4)[:4]))
         file, line, begins = io.TextIOWrapper(raw, encoding, "surrogateescape"), 1, True
         try:

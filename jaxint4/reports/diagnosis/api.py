@@ -39,8 +39,8 @@ def diagnose(
         model: A language model or any tree. Its adapters are left out. A float one is rounded to
             nearest in `format`, by default INT4, and is then its own reference.
         reference: The float model that it was quantized from.
-        tokens: For a language model: int[windows, time], or a sequence from all over which up to
-            1,024 are taken. By default, text that the model writes.
+        tokens: For a language model: int[windows, time], or one sequence, from which up to 1,024
+            tokens are sampled evenly. By default, text that the model generates.
         measured: How many layers to measure by swapping each in alone: a language model's 8
             worst estimates by default, and in any other tree the 128 worst weights.
         fn: For any other tree: the effect is measured on `fn(model, *args)`.
@@ -83,7 +83,7 @@ def diagnose(
 
 
 def _ranked(layers: Iterable[Damage]) -> tuple[Damage, ...]:
-    """Worst first. A layer known only by its weights' error comes after those known better."""
+    """Worst first. Layers with only a weight error come after measured or estimated ones."""
     return tuple(
         sorted(layers, key=lambda x: (x.measured is None and x.estimate is None, -x.effect))
     )

@@ -23,7 +23,7 @@ from jaxint4.reports.evaluation.api import check_models
 WINDOW = 128
 _FEWEST_WINDOWS, _MOST_WINDOWS = 2, 8
 _WORK = 2**34  # parameters times windows: a large model reads less
-_NARROWING = 2**-8  # the most that a cast to bfloat16 changes a number
+_BFLOAT16_ERROR = 2**-8  # the largest relative error of a cast to bfloat16
 
 _as_matrix = jax.jit(base.as_matrix)
 
@@ -35,7 +35,7 @@ class DecoderTrials:
 
     def __init__(self, model: Model, original: Model | None, tokens: Any) -> None:
         check_models(model, original)
-        # Rounded inputs magnify any change before them, so a stand-in for the original rounds none.
+        # Quantized activations magnify earlier errors, so a substitute reference turns them off.
         self._reference = original or with_activations(model, None)
         self._model, self._original = model, original
         if len({str(one.config.sites) for one in (model, self._reference)}) > 1:
@@ -49,9 +49,11 @@ class DecoderTrials:
         self._tokens = _windows(model, tokens)
 
     def estimates(self, progress: Progress) -> Iterator[Estimate]:
-        """From one backward pass."""
+        """Estimates every layer's KL, from one backward pass."""
         network, key, done = Decoder(self._reference), jax.random.key(0), 0
-        for path, found in network.backward(self._tokens, key, effects.as_seen, first_counts=False):
+        for path, found in network.backward(
+            self._tokens, key, effects.input_and_gradient, first_counts=False
+        ):
             if path in self._kernels:
                 ours = self._changed(path, theirs := network.kernel(path))
                 kl, channels = effects.estimate(*found, theirs, ours, self._tokens.shape[1])
@@ -77,7 +79,7 @@ class DecoderTrials:
         return rounding.unfolded(ours, _as_matrix(theirs)) if self._is_folded else ours
 
     def _check_origin(self, original: Model) -> None:
-        """Looks at one layer and the embedding, before the long work."""
+        """Checks early, on one layer and the embedding, that the model came from this original."""
         theirs = Decoder(original).kernel(path := next(iter(self._kernels)))
         rounding.checked_error(path, _as_matrix(self._changed(path, theirs)), _as_matrix(theirs))
         tables = self._model.embed_tokens, original.embed_tokens
@@ -93,7 +95,7 @@ def _norms_differ(model: Model, original: Model) -> bool:
     """Whether calibration changed more than the linear layers."""
     theirs = Decoder(original).norms()
     return any(
-        rounding.relative_error(weight, theirs[path][0]) > _NARROWING
+        rounding.relative_error(weight, theirs[path][0]) > _BFLOAT16_ERROR
         for path, (weight, _) in Decoder(model).norms().items()
     )
 

@@ -26,7 +26,7 @@ from jaxint4.reports.evaluation.scores import guesses
 _SPAN = 16  # tokens whose effects are added before squaring
 
 
-def as_seen(_: str, kernel: Any, x: Array, gradient: Array) -> tuple[Array, Array]:
+def input_and_gradient(_: str, kernel: Any, x: Array, gradient: Array) -> tuple[Array, Array]:
     return x, gradient
 
 

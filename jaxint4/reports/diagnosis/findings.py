@@ -29,7 +29,7 @@ class Damage:
 
     @property
     def effect(self) -> float:
-        """The best figure that there is."""
+        """The measured effect if there is one, else the estimate, else the weight error."""
         return next(x for x in (self.measured, self.estimate, self.weight_error) if x is not None)
 
     @property
@@ -57,13 +57,13 @@ class Diagnosis:
     """What `diagnose` finds.
 
     Attributes:
-        layers: The quantized ones, worst first.
+        layers: The quantized layers, worst first.
         metric: What they are ranked by: "kl", the "output" of a function, or their "weights".
-        has_original: Without it, noise as large as each grid's steps stood for the errors.
+        has_original: Whether the float model was given. If not, rounding errors were simulated.
         unfolded: Scales that calibration moved between layers were fitted and undone first.
         total: The metric for the whole model, measured, which needs the original.
-        tokens: How many a language model was run on.
-        sample: Of the worst layer.
+        tokens: How many tokens a language model was run on.
+        sample: Some weights of the worst layer.
     """
 
     layers: tuple[Damage, ...] = dataclasses.field(repr=False)

@@ -25,12 +25,8 @@ class FunctionTrials:
 
     def __init__(self, model: Any, original: Any, fn: Callable[..., Any] | None, args: Any) -> None:
         self.metric = "output" if fn else "weights"
-        self._model, self._has_original, self._fn, self._args = (
-            model,
-            original is not None,
-            fn,
-            args,
-        )
+        self._model, self._fn, self._args = model, fn, args
+        self._has_original = original is not None
         self._weights = {x.names[0]: x.value for x in named_leaves(model) if is_quantized(x.value)}
         self._reference = dequantize(model) if original is None else original
         self._floats = {name: x.value for x in named_leaves(self._reference) for name in x.names}

@@ -21,7 +21,7 @@ GRIDS = (Format("int4"), Format("int4", symmetric=True), Format("nf4"), Format("
 GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 SAMPLED_OUTPUTS = 32
 _SAMPLED_LAYERS = 32
-_UNRELATED = 0.9  # a relative error that no rounding reaches, and two trainings exceed
+_UNRELATED = 0.9  # a relative error that rounding never reaches, but unrelated models do
 
 
 class GroupError(NamedTuple):
@@ -128,7 +128,7 @@ def simulated(name: str, weight: QuantizedArray) -> Array | QuantizedArray:
 def _rounding_inputs_as(
     weight: QuantizedArray, matrix: Array, factors: Array
 ) -> Array | QuantizedArray:
-    """Returns the matrix, made to round its inputs times `factors` as `weight` rounds its own."""
+    """Wraps the matrix so that it quantizes `inputs * factors` as `weight` does its inputs."""
     fmt = weight.format
     if not fmt.activations:
         return matrix

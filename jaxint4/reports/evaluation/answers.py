@@ -1,11 +1,12 @@
-"""Whether a model's own answers are the right ones."""
+"""Exact-match accuracy: generating answers, and comparing them with the right ones."""
 
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from jaxint4.core.checks import check_count
+from jaxint4.core.progress import Progress
 from jaxint4.data.chat.messages import Conversation, Messages
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.generation.generate import Prompt, encode_prompt, generate
@@ -35,11 +36,11 @@ class Answer:
 
 @dataclasses.dataclass(frozen=True)
 class Accuracy:
-    """Shares of the prompts. Case, spacing, enclosing quotes and a last full stop do not count.
+    """Fractions of the prompts. Case, spacing, enclosing quotes and a final period are ignored.
 
     Attributes:
         exact_match: The answer is the right one.
-        contains: The right one is in it, as whole words.
+        contains: The answer contains the right one, as whole words.
         same_answer: Both models say the same. This and the next two need a reference.
     """
 
@@ -60,7 +61,7 @@ def exact_match(
     *,
     max_new_tokens: int | None = None,
     cache: CacheType | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Accuracy:
     """Has each model answer the prompts greedily, and compares that with the right answers.
 
@@ -88,7 +89,7 @@ def exact_match(
     lengths = [len(encode_prompt(shortest, tokenizer, prompt)) for prompt in prompts]
 
     order, found = sorted(range(len(prompts)), key=lengths.__getitem__), dict[int, Answer]()
-    memories = Memory(), Memory()  # a start that the prompts share is read once
+    memories = Memory(), Memory()  # so that a prefix which the prompts share is read only once
     for start in range(0, len(order), _BATCH):
         rows = order[start : start + _BATCH]
         asked = [prompts[row] for row in rows]
@@ -115,7 +116,9 @@ def _accuracy(answers: tuple[Answer, ...], has_reference: bool) -> Accuracy:
     ours = shares([x.given for x in answers])
     if not has_reference:
         return Accuracy(len(answers), *ours, None, None, None, answers)
-    same = sum(_plain(x.given) == _plain(x.reference or "") for x in answers) / len(answers)
+    same = sum(_normalized(x.given) == _normalized(x.reference or "") for x in answers) / len(
+        answers
+    )
     return Accuracy(
         len(answers), *ours, same, *shares([x.reference or "" for x in answers]), answers
     )
@@ -128,7 +131,7 @@ def _grade(given: str, expected: str) -> int:
         >>> [_grade(text, "5") for text in (" 5.", "It is 5, I think", "15", "-5", "5.2", "1,5")]
         [2, 1, 0, 0, 0, 0]
     """
-    given, expected = _plain(given), _plain(expected)
+    given, expected = _normalized(given), _normalized(expected)
     whole = rf"(?<![\w−-])(?<!\d[.,/:]){re.escape(expected)}(?!\w|[.,/:]\d)"  # noqa: RUF001
     # Chinese and Japanese put no spaces between words.
     is_unspaced = any(unicodedata.east_asian_width(character) == "W" for character in given)
@@ -136,7 +139,7 @@ def _grade(given: str, expected: str) -> int:
     return 2 if given == expected else int(is_inside)
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     words = " ".join(unicodedata.normalize("NFC", text).casefold().split())
     return words.removesuffix(".").strip("\"'“”").removesuffix(".").removesuffix("。") or words
 

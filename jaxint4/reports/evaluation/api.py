@@ -2,12 +2,13 @@
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxint4.core.checks import check_count
+from jaxint4.core.progress import Progress
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.models.decoder import Model
 from jaxint4.ops.attention.cache import CacheType
@@ -34,6 +35,11 @@ class Evaluation:
     reference_perplexity: float | None = None
     worst: tuple[Passage, ...] = dataclasses.field(default=(), repr=False)
 
+    def for_card(self, name: str) -> dict[str, float]:
+        """The figures for `Card.quality`, labelled with the name of the text."""
+        figures = {key: value for key, value in vars(self).items() if isinstance(value, float)}
+        return {f"{key} on {self.tokens} tokens of {name}": x for key, x in figures.items()}
+
 
 def evaluate(
     model: Model,
@@ -44,7 +50,7 @@ def evaluate(
     max_tokens: int | None = None,
     passages: int = 3,
     cache: CacheType | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Evaluation:
     """Scores the model on tokens, and against a reference such as its float original.
 
@@ -54,8 +60,8 @@ def evaluate(
             whatever `read_examples` takes or returns, of which only the learned part is scored.
         window: The length of those windows, by default 512; or the longest example, by default
             1,024 as in training. Neither is longer than the context.
-        max_tokens: Read only this many.
-        passages: How many of the worst to keep.
+        max_tokens: Read only this many tokens.
+        passages: How many of the worst passages to keep.
         cache: Run the model, but not the reference, through a KV cache of this type.
         progress: Called with the count of windows scored so far, and their total, which for a
             file is an estimate.
@@ -72,7 +78,7 @@ def evaluate(
     for done, (inputs, pieces) in enumerate(batches, 1):
         masks = [piece.mask & (np.arange(len(piece.mask)) > 0) for piece in pieces]
         targets = np.flatnonzero(np.concatenate(masks))
-        before = np.pad(targets - 1, (0, -len(targets) % ROWS))  # the head runs on these alone
+        before = np.pad(targets - 1, (0, -len(targets) % ROWS))  # only these need logits
         states = [
             one.hidden(**inputs, cache=kind)[0, before]
             for one, kind in zip(models, (cache, None), strict=False)
@@ -111,7 +117,7 @@ def _passages(
     count: int,
     tokenizer: Tokenizer | None,
 ) -> Iterator[Passage]:
-    """Yields the worst of each run of scored tokens."""
+    """Yields the worst passages in each run of scored tokens."""
     seen = 0
     for piece, mask in zip(pieces, masks, strict=True):
         for start, end in np.flatnonzero(np.diff(mask, append=False)).reshape(-1, 2).tolist():

@@ -1,4 +1,4 @@
-"""What `evaluate` scores, whether token ids, text or examples, as rows for the model."""
+"""Turns the input of `evaluate` (token ids, text or examples) into batches for the model."""
 
 import itertools
 import os
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     Attributes:
         mask: Which tokens are scored.
         offset: The index of its first token, among all that are read.
-        share: How much of the data has been read once it is scored.
+        share: The fraction of the data that is done once it is scored, for progress.
         line: Where it starts, in a file of plain text.
         added: How many start tokens were put before it.
     """
@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """`inputs` are the arguments of `Model.hidden` for one row, which holds the pieces in turn."""
+    """`inputs` are the arguments of `Model.hidden` for one row, which packs the pieces."""
 
     inputs: dict[str, Any]
     pieces: list[Piece]
@@ -118,18 +118,18 @@ def _check_same_tokens(tokenizer: Tokenizer, others: Sequence[Model], data: Any)
 
 
 def sample_of(data: Text | Examples, tokenizer: Tokenizer) -> Iterable[str]:
-    return data.pieces if isinstance(data, Text) else (tokenizer.decode(x.tokens) for x in data)
+    return data.read() if isinstance(data, Text) else (tokenizer.decode(x.tokens) for x in data)
 
 
 def _of_text(text: Text, tokenizer: Tokenizer, size: int, most: int | None) -> Iterator[Piece]:
-    start, parts = tokenizer.codec.start, windows.encode_pieces(tokenizer, text.pieces)
+    start, parts = tokenizer.codec.start, windows.encode_pieces(tokenizer, text.read())
     offset, line, read = 0, 1, 0
     for tokens in windows.in_windows(parts, size, start, most):
-        said = tokenizer.decode(tokens[len(start) :], skip_special_tokens=False)
-        read, end = read + len(said.encode()), offset + len(tokens) - len(start)
+        decoded = tokenizer.decode(tokens[len(start) :], skip_special_tokens=False)
+        read, end = read + len(decoded.encode()), offset + len(tokens) - len(start)
         share = max(max(read, 1) / text.size, end / most if most else 0)
         yield Piece(tokens, np.ones(len(tokens), bool), offset, share, line, len(start))
-        offset, line = end, line + said.count("\n")
+        offset, line = end, line + decoded.count("\n")
 
 
 def _of_examples(examples: Sequence[Example], most: int | None) -> Iterator[Piece]:

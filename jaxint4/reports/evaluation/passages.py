@@ -1,4 +1,4 @@
-"""The stretches of a text on which a model does worst."""
+"""The passages of a text on which a model does worst."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -22,14 +22,14 @@ class Guess:
 
 @dataclasses.dataclass(frozen=True)
 class Passage:
-    """A run of tokens, with the means over it, and the one place in it where the model is worst.
+    """A run of tokens, with its mean scores and the token on which the model does worst.
 
     Attributes:
         start: The index of its first token, among all that were given or read.
         line: Where it starts, in a file of plain text.
         text: None if the model has no tokenizer.
-        worst_at: The index in `text` of that place.
-        guess: What the model expects there.
+        worst_at: The index in `text` of the worst token.
+        guess: What the model predicts there.
     """
 
     start: int
@@ -45,7 +45,7 @@ class Passage:
 
     @property
     def badness(self) -> float:
-        """The sum of the KL or else of the loss, so that a few last tokens cannot stand out."""
+        """Total KL, or else total loss. A mean would overrate a very short passage."""
         return self.tokens * (float(np.log(self.perplexity)) if self.kl is None else self.kl)
 
 
@@ -72,11 +72,13 @@ def worst_passages(
     if len(sums) > 1:
         sums[0] = 0  # a guess from a window's first token alone says little about the text
 
-    def said(tokens: np.ndarray) -> str | None:
+    def decode(tokens: np.ndarray) -> str | None:
         return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else None
 
     def guess(one: Guesses, at: int) -> Guess:
-        return Guess(int(one.choice[at]), said(one.choice[at : at + 1]), float(one.confidence[at]))
+        return Guess(
+            int(one.choice[at]), decode(one.choice[at : at + 1]), float(one.confidence[at])
+        )
 
     passages = list[Passage]()
     while len(passages) < count and sums[first := int(sums.argmax())] > 0:
@@ -84,12 +86,12 @@ def worst_passages(
         span, tokens = slice(first, first + length), window[1 + first :][:length]
         peak = int(badness[span].argmax())
         perplexity, *theirs = (float(np.exp(np.mean(x.loss[span], dtype=float))) for x in found)
-        before = said(tokens[:peak])
+        before = decode(tokens[:peak])
         passage = Passage(
             start=offset + first + 1 - added,
             tokens=length,
-            line=line and line + (said(window[added : first + 1]) or "").count("\n"),
-            text=said(tokens),
+            line=line and line + (decode(window[added : first + 1]) or "").count("\n"),
+            text=decode(tokens),
             worst_at=None if before is None else len(before.rstrip("\ufffd")),
             perplexity=perplexity,
             guess=guess(ours, first + peak),

@@ -1,15 +1,20 @@
 """The prompts and right answers in rows of data, for `exact_match`."""
 
+import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from jaxint4.data.chat.messages import split_reasoning
 from jaxint4.data.encoding import Encoder
+from jaxint4.data.examples import Examples, encode_rows
+from jaxint4.data.readers import iter_rows
 from jaxint4.data.rows import Row, at_place
 from jaxint4.data.tokenizer import Tokenizer
 from jaxint4.generation.generate import Prompt, Verbatim, prompt_ids
 from jaxint4.models.decoder import Model
+from jaxint4.reports.evaluation.inputs import scored_rows
 
 
 class Question(NamedTuple):
@@ -18,8 +23,25 @@ class Question(NamedTuple):
     answer: str
 
 
-def questions_in(rows: Iterable[Row], tokenizer: Tokenizer) -> list[Question]:
-    """Returns each row's last answer with all that leads to it, unless that answer is a call."""
+def read_table(
+    path: Path,
+    tokenizer: Tokenizer,
+    max_length: int,
+    columns: tuple[str | None, str | None] = (None, None),
+    max_rows: int | None = None,
+    max_tokens: int | None = None,
+) -> tuple[Examples, list[Question]]:
+    """Reads a file's rows both as examples for `evaluate` and as questions for `exact_match`."""
+
+    def rows() -> Iterator[Row]:
+        return scored_rows(itertools.islice(iter_rows(path, *columns), max_rows), tokenizer)
+
+    questions = _questions_in(rows(), tokenizer)
+    return encode_rows(rows(), tokenizer, max_length, max_tokens), questions
+
+
+def _questions_in(rows: Iterable[Row], tokenizer: Tokenizer) -> list[Question]:
+    """Returns each row's last answer with the messages before it, unless it is a tool call."""
     encoder, questions = Encoder(tokenizer), []
     for row in rows:
         if not row.answers or "tool_calls" in (message := row.messages[row.answers[-1]]):

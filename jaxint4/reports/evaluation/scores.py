@@ -1,4 +1,4 @@
-"""What a model and its reference make of each token."""
+"""Each token's loss, prediction and KL divergence, for a model and its reference."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,17 +12,17 @@ from jaxint4.core.arrays.sharding import to_host
 from jaxint4.core.platform import default_platform
 from jaxint4.models.decoder import Model
 
-ROWS = 128  # of logits at once
+ROWS = 128  # tokens whose logits are computed at once
 
 
 class Guesses(NamedTuple):
-    """One model's, each [tokens].
+    """One model's predictions. Each array is [tokens].
 
     Attributes:
-        loss: Of the token that really follows.
+        loss: The cross-entropy of the true next token.
         choice: The likeliest token.
         confidence: Its probability.
-        kl: From the last of the models scored together.
+        kl: The KL divergence from the reference, which is the last of the models.
     """
 
     loss: np.ndarray
@@ -32,7 +32,7 @@ class Guesses(NamedTuple):
 
 
 def guesses(models: Sequence[Model], states: Sequence[Array], targets: np.ndarray) -> list[Guesses]:
-    """Scores each model's final states [time, hidden], of which the first have these targets."""
+    """Scores each model's hidden states [time, hidden]. Rows beyond the targets are padding."""
     padded = np.pad(targets, (0, len(states[0]) - len(targets))).astype(np.int32)
     parts = []
     for rows in (slice(at, at + ROWS) for at in range(0, len(targets), ROWS)):

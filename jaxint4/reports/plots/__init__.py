@@ -1,4 +1,4 @@
-"""The report's plots. Each returns a Matplotlib `Figure` that pyplot knows nothing of."""
+"""The report's plots. Each returns a Matplotlib `Figure` that is not registered with pyplot."""
 
 from jaxint4.reports.plots.errors import group_sizes, weights
 from jaxint4.reports.plots.layers import damage, damage_map, outlier_layers, outliers

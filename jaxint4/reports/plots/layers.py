@@ -24,7 +24,7 @@ _MOST_KINDS = 12
 
 
 def damage(diagnosis: Diagnosis, count: int = 8) -> Figure:
-    """The layers that hurt most. For a language model, the estimate stands beside the measure."""
+    """The layers that hurt most. For a language model, estimates are shown too."""
     worst = style.expect(diagnosis, Diagnosis, "diagnose").layers[:count]
     if not worst or count < 1:
         raise ValueError(f"count must be at least 1, got {count}.")

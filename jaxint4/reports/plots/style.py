@@ -15,7 +15,7 @@ BLUE, ORANGE, TEAL, PURPLE, GOLD, PINK = (
 SERIES = BLUE, ORANGE, TEAL, PURPLE, GOLD, PINK
 WIDTH = 5.0  # inches: at a phone's width, its text is still legible
 SMALL = 9.5
-# For names from a user's model, in which $ and \ are no markup.
+# For names from a user's model, in which $ and \ must not be read as markup.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST_NAME = 30
 
@@ -63,7 +63,7 @@ def add_note(
 
 
 def plain_log_ticks(axis: Any, decades: float, unit: str = "") -> None:
-    """Numbers as people write them, with more between the powers of ten on a short axis."""
+    """Labels a log axis with plain numbers, adding ticks at 2 and 5 if its range is short."""
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.2 else (1,)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{unit}"))
     axis.set_minor_formatter(NullFormatter())
