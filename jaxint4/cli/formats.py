@@ -41,7 +41,3 @@ class FormatOptions(NamedTuple):
     @property
     def head_format(self) -> Format | None:
         return _INT8_HEAD if self.int8_head else None
-
-    def given(self, *names: str) -> list[str]:
-        """Returns those of the named options that the user set."""
-        return [x for x in names if getattr(self, x) is not self._field_defaults[x]]

@@ -38,8 +38,7 @@ Dtype = Annotated[
 ]
 Seed = Annotated[int, Option(min=-(2**63), max=2**63 - 1, help="Equal seeds give equal samples.")]
 Cache = Annotated[
-    CacheType | None,
-    Option(help="The KV cache's type. By default, the activations'."),
+    CacheType | None, Option(help="The KV cache's type. By default, the activations'.")
 ]
 Adapter = Annotated[str | None, Option(metavar="DIR", help="An adapter to put on MODEL.")]
 MaxLength = Annotated[

@@ -20,6 +20,20 @@ def test_quantize_then_summary(run, float_folder, tmp_path):
     assert run("quantize", float_folder, tmp_path, "--method=nearest", "--force")[0] == 0
 
 
+def test_a_calibration_is_compared_with_rounding_and_leaves_no_progress(
+    run, float_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    flags = "--method=gptq", "--effort=0.05", "--int8-head", "--json"
+    status, out, _ = run("quantize", float_folder, tmp_path / "out", *flags)
+    assert status == 0 and json.loads(out)["kl"]["the model's own text"].keys() == {
+        "gptq",
+        "nearest",
+    }
+    assert j4.load(tmp_path / "out").embed_tokens.format.grid == "int8"
+    assert not any((tmp_path / "jaxint4" / "unfinished").iterdir())
+
+
 def test_force_never_replaces_the_input(run, float_folder, tmp_path):
     source, links = shutil.copytree(float_folder, tmp_path / "a"), tmp_path / "links"
     shutil.copytree(source, links, copy_function=os.symlink)

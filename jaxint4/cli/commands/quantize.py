@@ -9,9 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from typer import Option
 
-from jaxint4.checkpoints import streaming
 from jaxint4.checkpoints.card import SMOOTHED, Card
-from jaxint4.checkpoints.converting import check_holds
 from jaxint4.checkpoints.files.source import locate
 from jaxint4.checkpoints.folder import check_writable
 from jaxint4.checkpoints.foreign import packed
@@ -87,7 +85,8 @@ def quantize(
     out, source = local_path(out), locate(name, revision=revision)
     options.check_out(out, force, source)
     if layout in packed.LAYOUTS and (described := source.files().json("config.json")):
-        given = flags.given("grid", "group_size", "symmetric", "double_quant")
+        fields = "grid", "group_size", "symmetric", "double_quant"
+        given = [field for field in fields if getattr(flags, field)]
         fmt = format_for(layout, parse_config(described), fmt, skip=skip, insist=given)
 
     kl: dict[str, dict[str, float]] = {}
@@ -103,14 +102,11 @@ def quantize(
         rows = data and iter_rows(data, *columns)
         tokens = sample_tokens(rows, load_tokenizer(source)) if rows else None
         resume_folder = _resume_folder(out)
-        if not isinstance(original := streaming.open_model(source), Model):
-            raise ValueError(f"{source} holds a plain tree, not a language model.")
-        baseline = Baseline(original, fmt, skip, head)
-        check_holds(layout, baseline.model)
+        baseline = Baseline(source, fmt, skip, head, layout)
         settings: dict[str, Any] = {"bits": bits, "smooth": smooth, "effort": effort, "seed": seed}
-        settings |= {"skip": skip, "checkpoint_dir": resume_folder}
+        settings |= {"method": method, "skip": skip, "checkpoint_dir": resume_folder}
         with progress_bar(f"Calibrating {source}") as progress:
-            result = pipeline.run(original, fmt, tokens, method, **settings, progress=progress)
+            result = pipeline.run(baseline.original, fmt, tokens, progress=progress, **settings)
         for path, text in result.notes.items():
             note(f"{path}: {text}.")
         model = dataclasses.replace(result.model, **baseline.tables)

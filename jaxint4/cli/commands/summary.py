@@ -54,7 +54,7 @@ def summary(
     """
     if not report and (reference or text or weights is not None or force):
         raise ValueError("--reference, --text, --weights and --force go with --report.")
-    is_chosen = flags.given(*{*flags._fields} - {"int8_head"})
+    is_chosen = flags._replace(int8_head=False) != FormatOptions()
     rounding: dict[str, Any] = {
         "format": flags.format if is_chosen else None,
         "skip": flags.skip or (),

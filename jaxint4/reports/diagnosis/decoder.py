@@ -51,9 +51,8 @@ class DecoderTrials:
     def estimates(self, progress: Progress) -> Iterator[Estimate]:
         """Estimates every layer's KL, from one backward pass."""
         network, key, done = Decoder(self._reference), jax.random.key(0), 0
-        for path, found in network.backward(
-            self._tokens, key, effects.input_and_gradient, first_counts=False
-        ):
+        passes = network.backward(self._tokens, key, effects.input_and_gradient, first_counts=False)
+        for path, found in passes:
             if path in self._kernels:
                 ours = self._changed(path, theirs := network.kernel(path))
                 kl, channels = effects.estimate(*found, theirs, ours, self._tokens.shape[1])

@@ -1,7 +1,7 @@
 """The passages of a text on which a model does worst."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -72,13 +72,12 @@ def worst_passages(
     if len(sums) > 1:
         sums[0] = 0  # a guess from a window's first token alone says little about the text
 
-    def decode(tokens: np.ndarray) -> str | None:
+    def decode(tokens: Iterable[int]) -> str | None:
         return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else None
 
     def guess(one: Guesses, at: int) -> Guess:
-        return Guess(
-            int(one.choice[at]), decode(one.choice[at : at + 1]), float(one.confidence[at])
-        )
+        token = int(one.choice[at])
+        return Guess(token, decode([token]), float(one.confidence[at]))
 
     passages = list[Passage]()
     while len(passages) < count and sums[first := int(sums.argmax())] > 0:
