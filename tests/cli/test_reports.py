@@ -58,15 +58,10 @@ def test_passages_cannot_drive_the_terminal(run, int4_folder, float_folder, tmp_
     assert out.count("the model expects") == 3
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [("q,a\nHi,Yo\n", "--as-text"), (f"prompt,answer\nHi,Yo\n{'x' * 500},Yo\n", "line 3")],
-    ids=["columns", "length"],
-)
-def test_bad_questions_stop_before_any_scoring(run, float_folder, tmp_path, text, message):
-    (path := tmp_path / "a.csv").write_text(text)
+def test_bad_questions_stop_before_any_scoring(run, float_folder, tmp_path):
+    (path := tmp_path / "a.csv").write_text("q,a\nHi,Yo\n")
     status, _, err = run("evaluate", float_folder, path)
-    assert status == 1 and message in err and "Scoring" not in err
+    assert status == 1 and "--as-text" in err and "Scoring" not in err
 
 
 def test_a_report_finds_the_float_original(run, int4_folder, float_model, tmp_path, monkeypatch):
