@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxint4.checkpoints import bases
 from jaxint4.checkpoints.bases import Base
-from jaxint4.checkpoints.checks import adapts
+from jaxint4.checkpoints.checks import factors_fit
 from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.foreign import packed
 from jaxint4.checkpoints.native import store as native
@@ -75,7 +75,7 @@ def attach(model: Model, weights: dict[str, LoraArray]) -> Model:
     """Puts each adapter on the weight at its path."""
     model = model.untied() if weights.keys() & TABLES else model
     found = {leaf.names[0]: leaf.value for leaf in named_leaves(model)}
-    if odd := [path for path, lora in weights.items() if not adapts(lora, found.get(path))]:
+    if odd := [path for path, lora in weights.items() if not factors_fit(lora, found.get(path))]:
         raise ValueError(f"The adapter and the model disagree about {list_names(odd)}.")
     if taken := [path for path in weights if is_lora(found[path])]:
         raise ValueError(f"These weights have adapters already: {list_names(taken)}.")

@@ -65,19 +65,23 @@ def check_order(name: str, weight: QuantizedArray) -> None:
         raise ValueError(f"the order of {name} does not list each input once.")
 
 
-def is_whole(weight: Any) -> bool:
+def is_valid_weight(weight: Any) -> bool:
     """Whether this is a weight that a model can multiply by."""
     if is_lora(weight):
-        return not is_lora(weight.base) and is_whole(weight.base) and adapts(weight, weight.base)
+        return (
+            not is_lora(weight.base)
+            and is_valid_weight(weight.base)
+            and factors_fit(weight, weight.base)
+        )
     if is_quantized(weight):
         return holds_codes(weight)
     return hasattr(weight, "dtype") and jnp.issubdtype(weight.dtype, jnp.floating)
 
 
-def adapts(lora: Any, base: Any) -> bool:
+def factors_fit(lora: Any, base: Any) -> bool:
     """Whether an adapter's factors multiply out to this matrix's shape."""
     factors = lora.a, lora.b
-    if not all(is_whole(x) and not is_quantized(x) and x.ndim == 2 for x in factors):
+    if not all(is_valid_weight(x) and not is_quantized(x) and x.ndim == 2 for x in factors):
         return False
     (rows, rank), (inner, columns) = (x.shape for x in factors)
     return rank == inner and (rows, columns) == getattr(base, "shape", None)

@@ -1,6 +1,5 @@
 """The float layout that transformers reads and writes."""
 
-import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -8,29 +7,18 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
-from jaxint4.checkpoints import sharded
 from jaxint4.checkpoints.files.shards import write_tensors
 from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors
 from jaxint4.core.arrays.quantized import is_quantized
-from jaxint4.core.formats.format import Format
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.core.trees.quantizing import dequantize
 from jaxint4.models.decoder import Model
 from jaxint4.models.families import parse_config
 from jaxint4.models.files import Files
-from jaxint4.models.names import (
-    EMBEDDING,
-    HEAD,
-    module_name,
-    tensor_name,
-)
-
-# Takes a path, and optionally the format that a float weight will be given.
-Reader = Callable[..., Any]
+from jaxint4.models.names import EMBEDDING, HEAD, module_name, tensor_name
 
 
 def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
@@ -56,26 +44,11 @@ def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
     return tensors, files
 
 
-def open_weights(
-    tensors: Tensors, source: Source, shapes: dict[str, tuple[int, ...]], mesh: Mesh | None = None
-) -> Reader:
-    """Checks the files against the shape wanted at each path, and returns a reader of paths."""
-    check_tensors(tensors, source, specs(shapes))
-    return functools.partial(read, tensors, mesh)
-
-
 def specs(shapes: dict[str, tuple[int, ...]]) -> dict[str, Spec]:
     return {
         tensor_name(path): (shape[::-1] if path.endswith("kernel") else shape, FLOATS)
         for path, shape in shapes.items()
     }
-
-
-def read(tensors: Tensors, mesh: Mesh | None, path: str, fmt: Format | None = None) -> Any:
-    if mesh:
-        return sharded.read_floats(tensors, path, fmt, mesh)
-    tensor = tensors[tensor_name(path)]
-    return tensor.T if path.endswith("kernel") else tensor
 
 
 def check_tensors(

@@ -39,17 +39,19 @@ class Piece(NamedTuple):
         return self if order is None else Piece(outputs=self.outputs)
 
 
-def read_floats(tensors: Tensors, path: str, fmt: Format | None, mesh: Mesh) -> Array:
-    """Cuts a matrix so that its pieces can be quantized alone."""
-    name, turn = tensor_name(path), -1 if path.endswith("kernel") else 1
-    shape = tensors.shape(name)[::turn]
+def read_floats(tensors: Tensors, path: str, fmt: Format | None, mesh: Mesh | None) -> Any:
+    """Reads a float weight. On a mesh, it is sharded so that each piece can be quantized alone."""
+    name, step = tensor_name(path), -1 if path.endswith("kernel") else 1
+    if not mesh:
+        return tensors[name] if step == 1 else tensors[name].T
+    shape = tensors.shape(name)[::step]
     spec = matrix_spec(path, shape, fmt, mesh) if len(shape) == 2 else P()
     stored = jax.make_array_from_callback(
-        shape[::turn],
-        NamedSharding(mesh, P(*spec[::turn])),
-        lambda index: tensors.part(name, index or ()),
+        shape[::step],
+        NamedSharding(mesh, P(*spec[::step])),
+        lambda index: tensors.mapped(name)[index or ()].copy(),
     )
-    return stored if turn == 1 else stored.T
+    return stored if step == 1 else stored.T
 
 
 def read_packed(

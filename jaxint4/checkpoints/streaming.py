@@ -7,21 +7,20 @@ from typing import Any
 
 import jax
 
-from jaxint4.checkpoints import adapter, dense
+from jaxint4.checkpoints import adapter
 from jaxint4.checkpoints.files import tensors
 from jaxint4.checkpoints.files.source import Source, locate
+from jaxint4.checkpoints.foreign import packed
 from jaxint4.checkpoints.loading import is_adapter, load
 from jaxint4.checkpoints.native import store as native
-from jaxint4.checkpoints.weights import prepare
+from jaxint4.checkpoints.weights import ROUNDED_TWICE, prepare
 from jaxint4.core.arrays.nearest import quantize_array
 from jaxint4.core.checks import Location
 from jaxint4.core.formats.format import Format
 from jaxint4.models.block import Block
-from jaxint4.models.decoder import Model, build_model, default_dtype, weight_shapes
+from jaxint4.models.decoder import Model, build_model, default_dtype
 from jaxint4.models.families import parse_config
 from jaxint4.models.names import kernel_path
-
-ROUNDED_TWICE = "rounding twice loses more than rounding once. Start from the float model."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +52,14 @@ def open_model(location: Location | Source) -> Model:
         return load(location)  # Orbax reads a checkpoint whole
 
     parse_config(files.json("config.json"))  # before the weights are fetched
-    stored, files = dense.open_tensors(source, files)
+    files, read = packed.open_weights(source, files)
     config = parse_config(files.json("config.json"))
-    read = dense.open_weights(stored, source, weight_shapes(config))
     paths = build_model(config, lambda path, _: path, "float32", files)
 
     def fill(tree: Any) -> Any:
-        return jax.tree.map(lambda path: prepare(path, read(path), None, None), tree)
+        return jax.tree.map(lambda path: prepare(path, read(path, None), None, None), tree)
 
-    dtype = default_dtype(read(next(iter(paths.layers[0].kernels.values()))).dtype)
+    dtype = default_dtype(read(next(iter(paths.layers[0].kernels.values())), None).dtype)
     block = functools.lru_cache(1)(lambda index: fill(paths.layers[index]))
     head = dataclasses.replace(fill(paths.with_blocks(())), dtype=dtype)
     return head.with_blocks(Blocks(len(paths.layers), block))

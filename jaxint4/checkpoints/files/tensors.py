@@ -70,7 +70,7 @@ class Tensors:
 
     def __getitem__(self, name: str) -> np.ndarray:
         path, start, shape, _ = self._entries[name]
-        tensor = aligned_empty(shape, self._type(name))
+        tensor = aligned_empty(shape, self.dtype(name))
         with path.open("rb") as file:
             file.seek(start)
             if file.readinto(memory_of(tensor)) != tensor.nbytes:
@@ -80,12 +80,9 @@ class Tensors:
     def mapped(self, name: str) -> np.ndarray:
         """The tensor where it lies in its file: copying a slice reads only the slice's pages."""
         path, start, shape, _ = self._entries[name]
-        return np.asarray(np.memmap(path, self._type(name), "r", start, shape))
+        return np.asarray(np.memmap(path, self.dtype(name), "r", start, shape))
 
-    def part(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        return self.mapped(name)[index].copy()
-
-    def _type(self, name: str) -> np.dtype:
+    def dtype(self, name: str) -> np.dtype:
         if (kind := self.type_name(name)) not in TYPES:
             raise ValueError(f"{name} has type {kind}, which is not supported.")
         return TYPES[kind]

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxint4.checkpoints.files.tensors import FLOATS, Tensors
-from jaxint4.checkpoints.foreign import codes, gptq, integers
-from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
+from jaxint4.checkpoints.foreign import codes, gptq, layout
+from jaxint4.checkpoints.foreign.codes import GroupScales
+from jaxint4.checkpoints.foreign.layout import WORDS, Export, Layout, Matrix, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.sharded import Piece
 from jaxint4.core.arrays.quantized import QuantizedArray
@@ -17,7 +18,7 @@ from jaxint4.core.formats import packing
 from jaxint4.core.formats.format import Format
 from jaxint4.models.names import HEAD, is_linear
 
-_SHIFTS = [0, 16, 4, 20, 8, 24, 12, 28]  # of eight consecutive outputs
+_SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # where in a word eight consecutive outputs lie
 _FIXED = dict.fromkeys(("version", "format", "checkpoint_format"), "gemm") | {
     "bits": 4,
     "pack_dtype": "int32",
@@ -27,8 +28,8 @@ _READ = "group_size", "zero_point", "modules_to_not_convert", "lm_head", "dynami
 _UNUSED = "sym", "desc_act", "do_fuse", "fuse_max_seq_len", "modules_to_fuse"
 
 
-def reader(settings: Settings) -> codes.Describe:
-    settings.refuse_others([*_FIXED, *_READ, *_UNUSED, *gptq.HISTORY])
+def reader(settings: Settings) -> layout.Describe:
+    settings.refuse_others([*_FIXED, *_READ, *_UNUSED, *gptq.IGNORED])
     for key, value in _FIXED.items():
         settings.choice(key, [value], value)
     if settings.get("backend") == "llm-awq":
@@ -36,7 +37,7 @@ def reader(settings: Settings) -> codes.Describe:
     head, is_left_out = settings.flag("lm_head"), settings.leaves_out("modules_to_not_convert")
     is_symmetric = not settings.flag("zero_point", True)  # gptqmodel stores zero points even so
 
-    def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
+    def describe(layer: Matrix, tensors: Tensors | None) -> Stored | None:
         module, inputs, outputs = layer
         if not (is_linear(module) or (head and module == HEAD)):
             return None
@@ -57,9 +58,9 @@ def reader(settings: Settings) -> codes.Describe:
                 raise ValueError(f"{module}.qzeros are not all 8, as zero_point=False implies.")
             return _unpack(*(piece.of(found[name], 0) for name in specs), fmt)
 
-        return Stored(fmt, specs, read)  # type: ignore[arg-type]
+        return Stored(fmt, specs, read, "scales")  # type: ignore[arg-type]
 
-    return layer
+    return describe
 
 
 @functools.partial(jax.jit, static_argnames="fmt")
@@ -73,12 +74,11 @@ def _unpack(qweight: Array, qzeros: Array, scales: Array, fmt: Format) -> Quanti
     return codes.assemble(values, scales, codes.split(qzeros, 1, _SHIFTS)[:, :outputs], fmt)
 
 
-def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
-    integers.check_grids(layers, ("int4",))
-    integers.check_multiple(layers, "outputs", 8)
-    size = integers.shared_group(layers, least=16)
-    for module, weight in layers.items():
-        Grid.of(weight).check_fits(np.float16, module)
+def plan(layers: layout.Layers, floats: list[str], dtype: np.dtype) -> Export:
+    layout.check_grids(layers, LAYOUT.grids)
+    layout.check_multiple(layers, "outputs", 8)
+    size = layout.shared_group(layers, least=16)
+    layout.check_scales_fit(layers, np.float16)
     settings = {
         "quant_method": "awq",
         "bits": 4,
@@ -89,13 +89,11 @@ def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
     } | gptq.skipping(floats)
 
     def tensors(module: str) -> dict[str, Any]:
-        grid = Grid.of(layers[module]).regrouped(size)
-        words, zeros = _pack(layers[module], grid.zeros)
-        return {"qweight": words, "qzeros": zeros, "scales": grid.scales.astype(np.float16)}
+        groups = GroupScales.of(layers[module]).regrouped(size)
+        words, zeros = codes.pack_words(layers[module], groups.zeros, 1, _SHIFTS)
+        return {"qweight": words, "qzeros": zeros, "scales": groups.scales.astype(np.float16)}
 
-    return Export(settings, tensors, integers.group_cautions([size]))
+    return Export(settings, tensors, layout.group_cautions([size]))
 
 
-@jax.jit
-def _pack(weight: QuantizedArray, zeros: Array) -> tuple[Array, Array]:
-    return codes.join(codes.codes_of(weight), 1, _SHIFTS), codes.join(zeros, 1, _SHIFTS)
+LAYOUT = Layout(reader, plan, ("int4",), layout.SERVED_GROUPS, (32, 8), asymmetric=("int4",))

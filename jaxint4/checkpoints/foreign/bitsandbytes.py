@@ -11,8 +11,9 @@ from jax import Array
 
 from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors
-from jaxint4.checkpoints.foreign import codes, integers
-from jaxint4.checkpoints.foreign.codes import Export, Grid, Layer, Stored
+from jaxint4.checkpoints.foreign import codes, layout
+from jaxint4.checkpoints.foreign.codes import GroupScales
+from jaxint4.checkpoints.foreign.layout import Export, Layout, Matrix, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.sharded import Piece
 from jaxint4.core.arrays.quantized import QuantizedArray
@@ -37,7 +38,7 @@ _STATE = "quant_type blocksize dtype shape nested_blocksize nested_dtype nested_
 _LONGEST_STATE = 1 << 16
 
 
-def reader(settings: Settings) -> codes.Describe:
+def reader(settings: Settings) -> layout.Describe:
     settings.refuse_others(_KNOWN)
     settings.choice("load_in_4bit", [True], settings.get("_load_in_4bit"))
     grid = settings.choice("bnb_4bit_quant_type", list(LEVELS), "fp4")
@@ -45,7 +46,7 @@ def reader(settings: Settings) -> codes.Describe:
     nested = settings.flag("bnb_4bit_use_double_quant")
     is_left_out = settings.leaves_out("llm_int8_skip_modules")
 
-    def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
+    def describe(layer: Matrix, tensors: Tensors | None) -> Stored | None:
         module = layer.module
         is_packed = bool(tensors and f"{module}.weight.absmax" in tensors)
         if not is_linear(module) and not (module == HEAD and is_packed):
@@ -54,10 +55,12 @@ def reader(settings: Settings) -> codes.Describe:
             return None
         return _stored(layer, tensors, grid, storage, nested)
 
-    return layer
+    return describe
 
 
-def _stored(layer: Layer, tensors: Tensors | None, grid: Any, storage: str, nested: bool) -> Stored:
+def _stored(
+    layer: Matrix, tensors: Tensors | None, grid: Any, storage: str, nested: bool
+) -> Stored:
     (module, inputs, outputs), suffix = layer, _state_name(grid)
     usual = Settings({"blocksize": _USUAL_BLOCK})
     state = _read_state(layer, tensors, grid, nested) if tensors else usual
@@ -92,7 +95,7 @@ def _stored(layer: Layer, tensors: Tensors | None, grid: Any, storage: str, nest
     return Stored(Format(grid, group, table=LEVELS[grid]), specs, read)
 
 
-def _read_state(layer: Layer, tensors: Tensors, grid: str, nested: bool) -> Settings:
+def _read_state(layer: Matrix, tensors: Tensors, grid: str, nested: bool) -> Settings:
     if (name := f"{layer.module}.{_state_name(grid)}") not in tensors:
         raise ValueError(f"The config has bnb_4bit_quant_type={grid!r}, but {name} is missing.")
     if (length := math.prod(tensors.shape(name))) > _LONGEST_STATE:
@@ -144,10 +147,10 @@ def _unpack(words: Array, scales: Array, fmt: Format, inputs: int) -> QuantizedA
     return codes.assemble(values, scales.T, None, fmt)
 
 
-def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
+def plan(layers: layout.Layers, floats: list[str], dtype: np.dtype) -> Export:
     grid = next(iter(layers.values())).format.grid
-    integers.check_grids(layers, tuple(LEVELS))
-    integers.check_grids(layers, (grid,))
+    layout.check_grids(layers, LAYOUT.grids)
+    layout.check_grids(layers, (grid,))
     for module, weight in layers.items():
         if weight.format.levels != LEVELS[grid]:
             raise ValueError(f"{module} does not use its levels for {grid}")
@@ -179,7 +182,7 @@ def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
 def _blocks(module: str, weight: QuantizedArray) -> tuple[int, np.ndarray]:
     """Returns the size of a block over which the scale never changes, and each block's scale."""
     unit = math.gcd(BLOCKS[0], weight.inputs, weight.format.group_length(weight.inputs))
-    scales = Grid.of(weight).regrouped(unit).scales.T.ravel()
+    scales = GroupScales.of(weight).regrouped(unit).scales.T.ravel()
     for block in (max(unit, _USUAL_BLOCK), BLOCKS[-1]):
         step = block // unit
         if step == 1 or np.array_equal(scales[::step].repeat(step)[: len(scales)], scales):
@@ -193,3 +196,6 @@ def _blocks(module: str, weight: QuantizedArray) -> tuple[int, np.ndarray]:
 @jax.jit
 def _pack(weight: QuantizedArray) -> Array:
     return _swapped(codes.to_outputs_first(weight, _SHIFTS))
+
+
+LAYOUT = Layout(reader, plan, tuple(LEVELS), BLOCKS, multiples=(32, 1), levels=LEVELS)

@@ -1,71 +1,29 @@
 """Between a `QuantizedArray` and the plain matrices that other tools pack in their own ways."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxint4.checkpoints.files.tensors import Spec, Tensors
-from jaxint4.checkpoints.sharded import Piece
 from jaxint4.core.arrays.quantized import QuantizedArray, pack
 from jaxint4.core.formats import packing
 from jaxint4.core.formats.format import Format
 from jaxint4.core.formats.packing import PANEL
 
-WORDS = ("I32",)
 
-
-class Layer(NamedTuple):
-    """A matrix that a checkpoint's config asks for, by transformers' name for its module."""
-
-    module: str
-    inputs: int
-    outputs: int
-
-
-class Stored(NamedTuple):
-    """How a quantized layer lies in the files.
-
-    Attributes:
-        tensors: By what follows the module's name.
-        read: Makes the weight [inputs, outputs] from those tensors, or a piece of it.
-    """
-
-    format: Format
-    tensors: dict[str, Spec]
-    read: Callable[[dict[str, np.ndarray], Piece], QuantizedArray]
-
-
-# Tells how a layer is stored, or None if as floats. Without the tensors, it goes by the settings.
-Describe = Callable[[Layer, Tensors | None], Stored | None]
-
-
-class Export(NamedTuple):
-    """How a model will be written.
-
-    Attributes:
-        settings: The `quantization_config`.
-        tensors: Gives a module's tensors, by what follows its name.
-        cautions: Why a server that reads this layout would refuse this model.
-    """
-
-    settings: dict[str, Any]
-    tensors: Callable[[str], dict[str, Any]]
-    cautions: list[str]
-
-
-def split(words: Any, axis: int, shifts: range | list[int]) -> Array:
+def split(words: Any, axis: int, shifts: Sequence[int]) -> Array:
     """Unpacks a matrix of 32-bit words along an axis, with field i at bit shifts[i]."""
     unsigned = lax.bitcast_convert_type(words, jnp.uint32)
     fields = packing.split_words(unsigned, shifts, axis + 1, 32 // len(shifts))
     return lax.collapse(fields, axis, axis + 2)
 
 
-def join(fields: Array, axis: int, shifts: range | list[int]) -> Array:
+def join(fields: Array, axis: int, shifts: Sequence[int]) -> Array:
     """The inverse of `split`, to int32. Zeros fill the last word."""
     fields = packing.pad_axis(fields, axis, len(shifts))
     fields = fields.reshape(*fields.shape[:axis], -1, len(shifts), *fields.shape[axis + 1 :])
@@ -78,17 +36,17 @@ def in_sequence(bits: int) -> range:
     return range(0, 32, bits)
 
 
-def from_inputs_first(words: Array, shifts: range | list[int]) -> Array:
+def from_inputs_first(words: Array, shifts: Sequence[int]) -> Array:
     """Words [n, outputs] -> codes [P, inputs, 64]."""
     return split(packing.to_panels(words), 1, shifts)
 
 
-def from_outputs_first(words: Array, shifts: range | list[int]) -> Array:
+def from_outputs_first(words: Array, shifts: Sequence[int]) -> Array:
     """Words [outputs, n] -> codes [P, inputs, 64]. Each panel turns while it is in the cache."""
     return split(packing.pad_axis(words, 0, PANEL).reshape(-1, PANEL, words.shape[1]).mT, 1, shifts)
 
 
-def to_outputs_first(weight: QuantizedArray, shifts: range | list[int]) -> Array:
+def to_outputs_first(weight: QuantizedArray, shifts: Sequence[int]) -> Array:
     """Returns words [outputs, n], for a weight without an order."""
     words = join(weight.unpack()[0], 1, shifts).mT
     return lax.collapse(words, 0, 2)[: weight.outputs]
@@ -119,13 +77,17 @@ def order_of(groups: np.ndarray | None, fmt: Format, name: str) -> np.ndarray | 
     return order
 
 
-def codes_of(weight: QuantizedArray) -> Array:
-    """Returns the unsigned codes [inputs, outputs]."""
-    return weight.to_input_order(packing.from_panels(weight.unpack()[0])[:, : weight.outputs], 0)
+@functools.partial(jax.jit, static_argnames=("axis", "shifts"))
+def pack_words(
+    weight: QuantizedArray, zeros: Array, axis: int, shifts: Sequence[int]
+) -> tuple[Array, Array]:
+    """Packs codes [inputs, outputs] along `axis`, and zero points along the outputs."""
+    codes = packing.from_panels(weight.unpack()[0])[:, : weight.outputs]
+    return join(weight.to_input_order(codes, 0), axis, shifts), join(zeros, 1, shifts)
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class GroupScales:
     """A weight's float32 scales and its zero points, each [groups, outputs], on the host."""
 
     scales: np.ndarray
@@ -134,34 +96,23 @@ class Grid:
     length: int
 
     @classmethod
-    def of(cls, weight: QuantizedArray) -> "Grid":
-        scales, zeros = jax.device_get(_grid_of(weight))
-        zeros = (
-            np.broadcast_to(np.uint8(weight.format.midpoint), scales.shape)
-            if zeros is None
-            else zeros
-        )
+    def of(cls, weight: QuantizedArray) -> "GroupScales":
+        scales, zeros = jax.device_get(_scales_and_zeros(weight))
+        if zeros is None:
+            zeros = np.broadcast_to(np.uint8(weight.format.midpoint), scales.shape)
         return cls(scales, zeros, weight.inputs, weight.format.group_length(weight.inputs))
 
-    def regrouped(self, size: int | None) -> "Grid":
+    def regrouped(self, size: int | None) -> "GroupScales":
         """The same values in smaller groups, each of which lies within one of these."""
         length = min(size or self.inputs, self.inputs)
         if length == self.length:
             return self
         rows = np.arange(0, self.inputs, length) // self.length
-        return Grid(self.scales[rows], self.zeros[rows], self.inputs, length)
-
-    def check_fits(self, dtype: Any, module: str) -> None:
-        """Refuses scales that this type would overflow or flush, unless they are negligible."""
-        sizes, limits = np.abs(self.scales), jnp.finfo(dtype)
-        if sizes.max() > limits.max or 1e-30 < sizes.mean() < 128 * float(
-            limits.smallest_subnormal
-        ):
-            raise ValueError(f"the scales of {module} lie outside {limits.dtype}'s range")
+        return GroupScales(self.scales[rows], self.zeros[rows], self.inputs, length)
 
 
 @jax.jit
-def _grid_of(weight: QuantizedArray) -> tuple[Array, Array | None]:
+def _scales_and_zeros(weight: QuantizedArray) -> tuple[Array, Array | None]:
     _, scales, zeros = weight.unpack()
     matrices = jax.tree.map(packing.from_panels, (scales.astype(jnp.float32), zeros))
     return jax.tree.map(lambda matrix: matrix[:, : weight.outputs], matrices)

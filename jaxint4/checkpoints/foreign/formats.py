@@ -1,10 +1,12 @@
 """Choosing a format that a layout and its servers accept, before any weight is rounded."""
 
 import contextlib
+import math
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from typing import Any
 
-from jaxint4.checkpoints.foreign import bitsandbytes, integers, packed
+from jaxint4.checkpoints.foreign import bitsandbytes, packed
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.formats.format import INT4, Format
 from jaxint4.core.paths import Patterns, select
@@ -12,13 +14,6 @@ from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.models.config import Config
 from jaxint4.models.decoder import Model, weight_shapes
 from jaxint4.models.names import TABLES, module_name
-
-_GRIDS = {
-    "gptq": ("int4", "int8"),
-    "awq": ("int4",),
-    "compressed-tensors": ("int4", "int8"),
-    "bitsandbytes": ("nf4", "fp4"),
-}
 
 
 def format_for(
@@ -46,21 +41,25 @@ def format_for(
     if cautions := packed.fusion_cautions(layout, bits):
         raise ValueError(f"{cautions[0]}: skip both or neither.")
     layers = {module_name(path): shapes[path] for path in kernels if path not in skipped}
-    if odd := [m for m, shape in layers.items() if layout in ("gptq", "awq") and shape[1] % 8]:
-        raise ValueError(
-            f"The {layout} layout needs a multiple of 8 outputs, and {odd[0]} has "
-            f"{layers[odd[0]][1]}. Skip it, or choose compressed-tensors."
-        )
+    target = packed.LAYOUTS[layout]
+    for axis, side, instead in (1, "outputs", "compressed-tensors"), (0, "inputs", "native"):
+        multiple = target.multiples[axis]
+        if odd := [module for module, shape in layers.items() if shape[axis] % multiple]:
+            raise ValueError(
+                f"The {layout} layout needs a multiple of {multiple} {side}, and {odd[0]} has "
+                f"{layers[odd[0]][axis]}. Skip it, or choose the {instead} layout."
+            )
 
-    grid = fmt.grid if fmt.grid in _GRIDS[layout] else _GRIDS[layout][0]
-    sizes = _group_sizes(layout, {module: shape[0] for module, shape in layers.items()})
+    grid: Any = fmt.grid if fmt.grid in target.grids else target.grids[0]
+    common = math.gcd(*(inputs for inputs, _ in layers.values()))
+    sizes = [size for size in target.group_sizes if size is None or common % size == 0]
     smaller = (size for size in sizes if size and size <= (fmt.group_size or size))
     size = fmt.group_size if fmt.group_size in sizes else next(smaller, sizes[-1])
-    if layout == "bitsandbytes":
-        fitted = Format(grid, size, table=bitsandbytes.LEVELS[grid])  # type: ignore[arg-type]
-    else:  # vLLM takes zero points with neither GPTQ nor 8 bits
-        fitted = Format(grid, size, fmt.symmetric or layout == "gptq" or grid == "int8")  # type: ignore[arg-type]
-    accepted = {"grid": _GRIDS[layout], "group_size": [size or -1 for size in sizes]}
+    if target.levels:
+        fitted = Format(grid, size, table=target.levels[grid])
+    else:
+        fitted = Format(grid, size, fmt.symmetric or grid not in target.asymmetric)
+    accepted = {"grid": target.grids, "group_size": [size or -1 for size in sizes]}
     for field in insist:
         if (taken := getattr(fitted, field)) != (value := getattr(fmt, field)):
             choices = " or ".join(map(str, accepted.get(field, [taken])))
@@ -83,8 +82,8 @@ def format_for_merge(layout: str, base: Model) -> Format | None:
             f"The {layout} layout needs a float embedding and head. The base's are not."
         )
     kernels = {x.names[0]: x.value for x in named_leaves(base) if x.names[0].endswith("kernel")}
-    if turned := [p for p, w in kernels.items() if is_quantized(w) and w.smoothing is not None]:
-        raise ValueError(f"The {layout} layout cannot hold the smoothing of {turned[0]}.")
+    if smoothed := [p for p, w in kernels.items() if is_quantized(w) and w.smoothing is not None]:
+        raise ValueError(f"The {layout} layout cannot hold the smoothing of {smoothed[0]}.")
     formats = [kernel.format.plain for kernel in kernels.values() if is_quantized(kernel)]
     floats = [path for path, kernel in kernels.items() if formats and not is_quantized(kernel)]
     return format_for(layout, base.config, statistics.mode(formats or [INT4]), skip=floats)
@@ -95,17 +94,3 @@ def fixes_scales(layout: str, base: Model) -> bool:
     formats = [leaf.value.format for leaf in named_leaves(base) if is_quantized(leaf.value)]
     block = bitsandbytes.BLOCKS[-1]
     return layout == "bitsandbytes" and any((f.group_size or block) < block for f in formats)
-
-
-def _group_sizes(layout: str, inputs: Mapping[str, int]) -> list[int | None]:
-    """Those that divide every layer's inputs, largest first."""
-    sizes = bitsandbytes.BLOCKS if layout == "bitsandbytes" else integers.SERVED_GROUPS
-    whole = [size for size in sizes if not any(count % size for count in inputs.values())]
-    per_channel = layout == "compressed-tensors" or (layout == "gptq" and whole)
-    if not (whole or per_channel):
-        module = next(module for module, count in inputs.items() if count % sizes[-1])
-        raise ValueError(
-            f"The {layout} layout needs a multiple of {sizes[-1]} inputs, and {module} has "
-            f"{inputs[module]}. Skip it, or choose the native layout."
-        )
-    return [None, *whole] if per_channel else [*whole]

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxint4.checkpoints.files.tensors import FLOATS, Tensors
-from jaxint4.checkpoints.foreign import codes, integers
-from jaxint4.checkpoints.foreign.codes import WORDS, Export, Grid, Layer, Stored
+from jaxint4.checkpoints.foreign import codes, layout
+from jaxint4.checkpoints.foreign.codes import GroupScales
+from jaxint4.checkpoints.foreign.layout import WORDS, Export, Layout, Matrix, Stored
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.sharded import Piece
 from jaxint4.core.arrays.quantized import QuantizedArray
@@ -19,7 +20,7 @@ from jaxint4.models.names import HEAD, is_linear
 
 PER_LAYER = ("bits", "group_size", "sym", "desc_act")
 # How the codes were chosen, or which kernel another loader should take.
-HISTORY = """
+IGNORED = """
     act_group_aware amp autoround_version backend batch_size block_name_to_quantize
     cache_block_outputs damp_auto_increment damp_percent dataset disable_exllama
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input exllama_config
@@ -32,8 +33,8 @@ _READ = "checkpoint_format", "format", "dynamic", "lm_head", "modules_in_block_t
 _VERSIONS = "gptq", "gptq_v2"
 
 
-def reader(settings: Settings) -> codes.Describe:
-    settings.refuse_others([*PER_LAYER, *HISTORY, *_READ, "pack_dtype", "data_type"])
+def reader(settings: Settings) -> layout.Describe:
+    settings.refuse_others([*PER_LAYER, *IGNORED, *_READ, "pack_dtype", "data_type"])
     settings.choice("pack_dtype", ["int32"], "int32")
     settings.choice("data_type", ["int"], "int")
     version = settings.choice("checkpoint_format", _VERSIONS, settings.get("format", "gptq"))
@@ -45,7 +46,7 @@ def reader(settings: Settings) -> codes.Describe:
         listed = [name for part in listed for name in (part if isinstance(part, list) else [part])]
     chosen = tuple(Settings({key: listed}).names(key))
 
-    def layer(layer: Layer, tensors: Tensors | None) -> Stored | None:
+    def describe(layer: Matrix, tensors: Tensors | None) -> Stored | None:
         module = layer.module
         if not (
             (module.endswith(chosen) if chosen else is_linear(module)) or (head and module == HEAD)
@@ -55,7 +56,7 @@ def reader(settings: Settings) -> codes.Describe:
         has_groups = bool(tensors and f"{module}.g_idx" in tensors)
         return _stored(layer, own, version, has_groups) if own else None
 
-    return layer
+    return describe
 
 
 def own_settings(settings: Settings, module: str) -> Settings | None:
@@ -65,7 +66,7 @@ def own_settings(settings: Settings, module: str) -> Settings | None:
         if settings.starts(pattern.removeprefix("-:").removeprefix("+:"), module):
             if pattern.startswith("-:"):
                 return None
-            rules.part(pattern).refuse_others([*PER_LAYER, *HISTORY])
+            rules.part(pattern).refuse_others([*PER_LAYER, *IGNORED])
             return Settings(settings.values | rules.part(pattern).values)
     return settings
 
@@ -81,18 +82,18 @@ def _format(settings: Settings) -> Format:
     return Format(grid, settings.group_size(128), settings.flag("sym", True))
 
 
-def _stored(layer: Layer, settings: Settings, version: str, has_groups: bool) -> Stored:
-    (module, inputs, outputs), fmt, shuffles = layer, _format(settings), settings.flag("desc_act")
+def _stored(layer: Matrix, settings: Settings, version: str, has_groups: bool) -> Stored:
+    (module, inputs, outputs), fmt, act_order = layer, _format(settings), settings.flag("desc_act")
     groups, per_word = fmt.group_count(inputs), 32 // fmt.bits
     tensors = {
         "qweight": ((-(-inputs // per_word), outputs), WORDS),
         "qzeros": ((groups, -(-outputs // per_word)), WORDS),
         "scales": ((groups, outputs), FLOATS),
-    } | ({"g_idx": ((inputs,), ("I32", "I64"))} if has_groups or shuffles else {})
+    } | ({"g_idx": ((inputs,), ("I32", "I64"))} if has_groups or act_order else {})
 
     def read(found: dict[str, np.ndarray], piece: Piece) -> QuantizedArray:
         order = codes.order_of(found.get("g_idx"), fmt, f"{module}.g_idx")
-        if order is not None and not shuffles:
+        if order is not None and not act_order:
             raise ValueError(f"{module}.g_idx is shuffled, but the config has desc_act=False.")
         # Version 1 took 1 from each field of a whole word, so a zero borrowed from its neighbour.
         zeros = found["qzeros"].view(np.uint32) + _ones(fmt) * np.uint32(version == "gptq")
@@ -105,7 +106,7 @@ def _stored(layer: Layer, settings: Settings, version: str, has_groups: bool) ->
         parts = (piece.of(x, 0) for x in (found["qweight"], found["scales"], zeros))
         return _unpack(*parts, order, fmt, inputs // piece.inputs[1])
 
-    return Stored(fmt, tensors, read)  # type: ignore[arg-type]
+    return Stored(fmt, tensors, read, "scales", act_order)  # type: ignore[arg-type]
 
 
 def _ones(fmt: Format) -> np.uint32:
@@ -122,23 +123,22 @@ def _unpack(
     return codes.assemble(values, scales, points, fmt, order)
 
 
-def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
+def plan(layers: layout.Layers, floats: list[str], dtype: np.dtype) -> Export:
     first = next(iter(layers.values())).format
-    integers.check_grids(layers, ("int4", "int8"), ordered=True)
-    integers.check_grids(layers, (first.grid,), ordered=True)
+    layout.check_grids(layers, LAYOUT.grids, ordered=True)
+    layout.check_grids(layers, (first.grid,), ordered=True)
     for side in ("inputs", "outputs"):
-        integers.check_multiple(layers, side, 32 // first.bits)
-    size = None if integers.is_per_channel(layers) else integers.shared_group(layers, least=16)
-    for module, weight in layers.items():
-        Grid.of(weight).check_fits(np.float16, module)
-    symmetric = integers.is_symmetric(layers.values())
-    shuffles = any(weight.order is not None for weight in layers.values())
+        layout.check_multiple(layers, side, 32 // first.bits)
+    size = None if layout.is_per_channel(layers) else layout.shared_group(layers, least=16)
+    layout.check_scales_fit(layers, np.float16)
+    symmetric = layout.is_symmetric(layers.values())
+    act_order = any(weight.order is not None for weight in layers.values())
     settings: dict[str, Any] = {
         "quant_method": "gptq",
         "bits": first.bits,
         "group_size": size or -1,
         "sym": symmetric,
-        "desc_act": shuffles,
+        "desc_act": act_order,
         # Readers disagree about a zero point of 0 in version 1, which only symmetric files lack.
         "checkpoint_format": "gptq" if symmetric else "gptq_v2",
     }
@@ -148,19 +148,16 @@ def plan(layers: integers.Layers, floats: list[str], dtype: np.dtype) -> Export:
         settings |= rules | {"modules_in_block_to_quantize": [list(layers)]}
 
     def tensors(module: str) -> dict[str, Any]:
-        weight = layers[module]
-        grid = Grid.of(weight).regrouped(size)
-        words, zeros = _pack(weight, grid.zeros - np.uint8(symmetric))
+        weight, shifts = layers[module], codes.in_sequence(first.bits)
+        groups = GroupScales.of(weight).regrouped(size)
+        words, zeros = codes.pack_words(weight, groups.zeros - np.uint8(symmetric), 0, shifts)
         rows = np.arange(weight.inputs) if weight.order is None else np.argsort(weight.order)
-        groups, scales = (rows // grid.length).astype(np.int32), grid.scales.astype(np.float16)
-        return {"qweight": words, "qzeros": zeros, "scales": scales, "g_idx": groups}
+        g_idx, scales = (rows // groups.length).astype(np.int32), groups.scales.astype(np.float16)
+        return {"qweight": words, "qzeros": zeros, "scales": scales, "g_idx": g_idx}
 
     cautions = ["vLLM refuses asymmetric GPTQ; compressed-tensors and awq have zero points"]
-    cautions = cautions * (not symmetric) + ["vLLM refuses GPTQ with act-order"] * shuffles
-    return Export(settings, tensors, cautions + integers.group_cautions([size]))
+    cautions = cautions * (not symmetric) + ["vLLM refuses GPTQ with act-order"] * act_order
+    return Export(settings, tensors, cautions + layout.group_cautions([size]))
 
 
-@jax.jit
-def _pack(weight: QuantizedArray, zeros: Array) -> tuple[Array, Array]:
-    shifts = codes.in_sequence(weight.format.bits)
-    return codes.join(codes.codes_of(weight), 0, shifts), codes.join(zeros, 1, shifts)
+LAYOUT = Layout(reader, plan, ("int4", "int8"), (None, *layout.SERVED_GROUPS), multiples=(32, 8))

@@ -1,43 +1,47 @@
-"""The layouts that keep quantized layers among a transformers model's float weights."""
+"""The registry of layouts, and reading and writing a transformers checkpoint that uses one."""
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from types import ModuleType
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxint4.checkpoints import dense
 from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.files.tensors import Tensors
-from jaxint4.checkpoints.foreign import awq, bitsandbytes, compressed, gptq, integers
-from jaxint4.checkpoints.foreign.codes import Describe, Export, Layer, Stored
+from jaxint4.checkpoints.foreign import awq, bitsandbytes, compressed, gptq
+from jaxint4.checkpoints.foreign.layout import Export, Matrix, Stored, fused_name
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.native.containers import Shapes
-from jaxint4.checkpoints.sharded import Piece, read_packed
+from jaxint4.checkpoints.native.store import DTYPES
+from jaxint4.checkpoints.sharded import Piece, read_floats, read_packed
+from jaxint4.checkpoints.weights import prepare
 from jaxint4.core.arrays.lora import base_of, is_lora
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.formats.format import Format
 from jaxint4.core.trees.leaves import named_leaves
-from jaxint4.models.decoder import Model
-from jaxint4.models.names import (
-    HEAD,
-    TABLES,
-    module_name,
-    tensor_name,
-)
+from jaxint4.models.decoder import Model, weight_shapes
+from jaxint4.models.families import parse_config
+from jaxint4.models.files import Files
+from jaxint4.models.names import HEAD, TABLES, module_name, tensor_name
 
-LAYOUTS: dict[str, ModuleType] = {
-    "gptq": gptq,
-    "awq": awq,
-    "compressed-tensors": compressed,
-    "bitsandbytes": bitsandbytes,
+LAYOUTS = {
+    "gptq": gptq.LAYOUT,
+    "awq": awq.LAYOUT,
+    "compressed-tensors": compressed.LAYOUT,
+    "bitsandbytes": bitsandbytes.LAYOUT,
 }
 # Where AutoGPTQ, gptqmodel and AutoAWQ keep their settings, as well as or instead of config.json.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+
+# Returns the weight at a path. The format that it will be quantized to decides how it is sharded.
+Reader = Callable[[str, Format | None], Any]
 
 
 def read_settings(source: Source) -> Settings | None:
@@ -56,35 +60,54 @@ def read_settings(source: Source) -> Settings | None:
     return Settings(values) if values else None
 
 
-def stored_layers(settings: Settings, shapes: Shapes, tensors: Tensors | None) -> dict[str, Stored]:
-    """Returns how each quantized path is stored. Without the tensors, it goes by the settings."""
-    describe = reader(settings)
-    matrices = [path for path, shape in shapes.items() if len(shape) == 2]
-    found = {path: describe(_layer(path, shapes), tensors) for path in matrices}
-    return {path: layer for path, layer in found.items() if layer}
-
-
 def open_weights(
-    tensors: Tensors, source: Source, settings: Settings, shapes: Shapes, mesh: Mesh | None = None
-) -> dense.Reader:
-    """Checks the files' headers against the settings, and returns a reader of paths."""
-    stored = stored_layers(settings, shapes, tensors)
-    wanted = dense.specs({path: shape for path, shape in shapes.items() if path not in stored})
-    notes: dict[str, str] = {}
-    for path, layer in stored.items():
-        specs = {f"{module_name(path)}.{suffix}": spec for suffix, spec in layer.tensors.items()}
-        wanted |= specs
-        notes |= dict.fromkeys(specs, f" for {layer.format.bits} bits ({layer.format})")
-    # AutoGPTQ gave every quantized layer a bias, of zeros where the model has none.
-    spare = {tensor_name(path.replace("kernel", "bias")) for path in stored} - wanted.keys()
-    unused = {name for name in spare if name in tensors and not tensors[name].any()}
-    dense.check_tensors(tensors, source, wanted, notes, unused)
-    dtype = tensors[tensor_name("norm")].dtype
+    source: Source, files: Files, mesh: Mesh | None = None, abstract: bool = False
+) -> tuple[Files, Reader]:
+    """Checks a float or quantized checkpoint's headers against its config.
 
-    def read(path: str, fmt: Format | None = None) -> Any:
+    Returns the model's files and a reader. An `abstract` reader returns only shapes and types,
+    which it takes from the config if the weights are not in a local folder.
+    """
+    describe, tensors = None, None
+    if settings := read_settings(source):  # refused, if need be, before the weights are fetched
+        describe = LAYOUTS[settings.choice("quant_method", list(LAYOUTS))].reader(settings)
+    if not abstract or (not source.hub_id and any(source.folder.glob("*.safetensors"))):
+        tensors, files = dense.open_tensors(source, files)
+    config = files.json("config.json")
+    shapes, stored = weight_shapes(parse_config(config)), dict[str, Stored]()
+    if describe:
+        matrices = (path for path, shape in shapes.items() if len(shape) == 2)
+        stored = {path: x for path in matrices if (x := describe(_matrix(path, shapes), tensors))}
+        config.pop("quantization_config", None)  # it describes the files, not the loaded model
+        files = files.with_json("config.json", config)
+    if tensors:
+        _check_headers(tensors, source, shapes, stored)
+
+    def type_of(name: str) -> np.dtype:
+        named = config.get("dtype") or config.get("torch_dtype")
+        return (
+            tensors.dtype(name) if tensors else jnp.dtype(named if named in DTYPES else "bfloat16")
+        )
+
+    # A quantized layer does not record its float type, so it takes the final norm's.
+    dtype = type_of(tensor_name([path for path in shapes if len(shapes[path]) == 1][-1]))
+
+    def read_abstract(path: str, _: Format | None) -> Any:
+        if not (layer := stored.get(path)):
+            return jax.ShapeDtypeStruct(shapes[path], type_of(tensor_name(path)))
+        weight = prepare(path, jax.ShapeDtypeStruct(shapes[path], dtype), None, layer.format)
+        scales = type_of(f"{module_name(path)}.{layer.scales}") if layer.scales else np.float32
+        has_order = layer.act_order and layer.format.group_count(weight.inputs) > 1
+        order = jax.ShapeDtypeStruct((weight.inputs,), np.int32) if has_order else None
+        return dataclasses.replace(weight, scales=weight.scales.update(dtype=scales), order=order)
+
+    if abstract or not tensors:
+        return files, read_abstract
+
+    def read(path: str, fmt: Format | None) -> Any:
         if path not in stored:
-            return dense.read(tensors, mesh, path, fmt)
-        (module, inputs, outputs), layer = _layer(path, shapes), stored[path]
+            return read_floats(tensors, path, fmt, mesh)
+        (module, inputs, outputs), layer = _matrix(path, shapes), stored[path]
         take = tensors.mapped if mesh else tensors.__getitem__
         unpack = functools.partial(layer.read, {x: take(f"{module}.{x}") for x in layer.tensors})
         if mesh:
@@ -95,16 +118,26 @@ def open_weights(
         axes = (int(path in TABLES),)
         return dataclasses.replace(weight, dtype=dtype, weight_shape=shapes[path], in_axes=axes)
 
-    return read
+    return files, read
 
 
-def reader(settings: Settings) -> Describe:
-    """Refuses settings that are not supported."""
-    return LAYOUTS[settings.choice("quant_method", list(LAYOUTS))].reader(settings)
+def _check_headers(
+    tensors: Tensors, source: Source, shapes: Shapes, stored: dict[str, Stored]
+) -> None:
+    wanted = dense.specs({path: shape for path, shape in shapes.items() if path not in stored})
+    notes: dict[str, str] = {}
+    for path, layer in stored.items():
+        specs = {f"{module_name(path)}.{suffix}": spec for suffix, spec in layer.tensors.items()}
+        wanted |= specs
+        notes |= dict.fromkeys(specs, f" for {layer.format.bits} bits ({layer.format})")
+    # AutoGPTQ gave every quantized layer a bias, of zeros where the model has none.
+    spare = {tensor_name(path.replace("kernel", "bias")) for path in stored} - wanted.keys()
+    unused = {name for name in spare if name in tensors and not tensors[name].any()}
+    dense.check_tensors(tensors, source, wanted, notes, unused)
 
 
-def _layer(path: str, shapes: Shapes) -> Layer:
-    return Layer(module_name(path), *shapes[path][:: -1 if path in TABLES else 1])
+def _matrix(path: str, shapes: Shapes) -> Matrix:
+    return Matrix(module_name(path), *shapes[path][:: -1 if path in TABLES else 1])
 
 
 def rounds_activations(weight: Any) -> bool:
@@ -145,8 +178,8 @@ def _plan(model: Model, layout: str) -> Export:
         raise ValueError("none of its layers is quantized")
     if tables := [name for name in TABLES if is_quantized(weights.get(name))]:
         raise ValueError(f"its {tables[0]} is quantized, and it is written for linear layers only")
-    if turned := [module for module, weight in layers.items() if weight.in_axes != (0,)]:
-        raise ValueError(f"the groups of {turned[0]} lie along its outputs")
+    if transposed := [module for module, weight in layers.items() if weight.in_axes != (0,)]:
+        raise ValueError(f"the groups of {transposed[0]} lie along its outputs")
     for module, weight in layers.items():
         if weight.format.rotation or weight.smoothing is not None:
             change = "rotates" if weight.format.rotation else "smooths"
@@ -164,7 +197,7 @@ def _plan(model: Model, layout: str) -> Export:
 
 def fusion_cautions(layout: str, bits: dict[str, int]) -> list[str]:
     """Takes the width of each module's weights."""
-    odd = [module for module in bits if bits[module] != bits[integers.fused_name(module)]]
+    odd = [module for module in bits if bits[module] != bits[fused_name(module)]]
     if not odd or layout == "bitsandbytes":
         return []
-    return [f"vLLM joins {odd[0]} to {integers.fused_name(odd[0])}, so they need the same format"]
+    return [f"vLLM joins {odd[0]} to {fused_name(odd[0])}, so they need the same format"]

@@ -34,6 +34,8 @@ DTYPES = ("float32", "bfloat16", "float16")
 _KINDS = "model", "tree", "adapter"
 _ABOUT = "layout", "version", "library_version", "checksum"
 
+OnProgress = Callable[[int, int], None] | None  # takes the count done, and the total
+
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
@@ -54,7 +56,7 @@ class Manifest:
     def checksum(self) -> int:
         return zlib.crc32(json.dumps(vars(self)).encode())
 
-    def outlines(self) -> list[Any]:
+    def abstract_arrays(self) -> list[Any]:
         for shape, _, _ in self.arrays:
             if not all(type(length) is int and length > 0 for length in shape):
                 raise ValueError(f"an array cannot have the shape {shape}.")
@@ -88,7 +90,7 @@ def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None
     with _explained("This tree would not load again, so it is not saved"):
         if len(text) > MOST_MANIFEST_BYTES:
             raise ValueError(f"its numbers and text take over {MOST_MANIFEST_BYTES >> 20} MiB.")
-        structure.rebuild(described, manifest.outlines())
+        structure.rebuild(described, manifest.abstract_arrays())
     stored.write(folder / ARRAYS, arrays)
     if is_leader():
         (folder / MANIFEST).write_text(text)
@@ -131,24 +133,21 @@ def read_manifest(source: Source) -> Manifest:
     return manifest
 
 
-def read_outline(source: Source, manifest: Manifest) -> Any:
+def read_abstract(source: Source, manifest: Manifest) -> Any:
     """Returns the tree with a `jax.ShapeDtypeStruct` for each array, from the manifest alone."""
     with _explained(f"{source.folder / MANIFEST} is damaged"):
-        return structure.rebuild(manifest.tree, manifest.outlines())
+        return structure.rebuild(manifest.tree, manifest.abstract_arrays())
 
 
 def read_tree(
-    source: Source,
-    manifest: Manifest,
-    mesh: Mesh | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    source: Source, manifest: Manifest, mesh: Mesh | None = None, progress: OnProgress = None
 ) -> Any:
-    read_outline(source, manifest)  # which finds most damage before any array is fetched
+    read_abstract(source, manifest)  # which finds most damage before any array is fetched
     source.fetch([f"{ARRAYS}/*"])
     with _explained(f"{source} is truncated or damaged"):
-        outlines = manifest.outlines() if mesh is None else _in_pieces(manifest, mesh)
+        wanted = manifest.abstract_arrays() if mesh is None else _sharded_arrays(manifest, mesh)
         sums = [crc for _, _, crc in manifest.arrays]
-        arrays = stored.read(source.folder / ARRAYS, outlines, sums, progress)
+        arrays = stored.read(source.folder / ARRAYS, wanted, sums, progress)
         return structure.rebuild(manifest.tree, arrays)
 
 
@@ -159,12 +158,12 @@ def raw_bytes(array: Any) -> np.ndarray:
     return np.ascontiguousarray(to_host(array)).reshape(-1).view(np.uint8)
 
 
-def _in_pieces(manifest: Manifest, mesh: Mesh) -> list[Any]:
-    """The arrays' outlines, cut as `shard` would cut them."""
-    arrays = manifest.outlines()
-    outline = structure.rebuild(manifest.tree, arrays)
-    placed = map_weights(lambda n, w: place_weight(n, w, mesh, layout=default_layout()), outline)
-    places = dict(zip(map(id, jax.tree.leaves(outline)), jax.tree.leaves(placed), strict=True))
+def _sharded_arrays(manifest: Manifest, mesh: Mesh) -> list[Any]:
+    """The arrays' abstract_arrays, cut as `shard` would cut them."""
+    arrays = manifest.abstract_arrays()
+    tree = structure.rebuild(manifest.tree, arrays)
+    placed = map_weights(lambda n, w: place_weight(n, w, mesh, layout=default_layout()), tree)
+    places = dict(zip(map(id, jax.tree.leaves(tree)), jax.tree.leaves(placed), strict=True))
     found = (places.get(id(array), array) for array in arrays)
     return [array if array.sharding else place(array, mesh) for array in found]
 

@@ -10,9 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxint4.checkpoints.loading import choose_formats, float_type
+from jaxint4.checkpoints.weights import convert
 from jaxint4.core.arrays.lora import is_lora
+from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.checks import check_count
 from jaxint4.core.formats.format import Format
+from jaxint4.core.formats.packing import default_layout
 from jaxint4.core.paths import Patterns
 from jaxint4.core.platform import default_platform
 from jaxint4.core.trees.adapters import add_lora
@@ -20,14 +24,14 @@ from jaxint4.core.trees.calls import as_arguments, pack
 from jaxint4.core.trees.contractions import Usage
 from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.core.trees.quantizing import quantize, traced_axes
-from jaxint4.models.decoder import Model, default_dtype
+from jaxint4.models.decoder import Model, default_dtype, weight_shapes
 from jaxint4.ops.attention.cache import CacheType
 from jaxint4.ops.choice import Choice
 from jaxint4.reports.summary import kernels
 from jaxint4.reports.summary.bits import nbytes
 from jaxint4.reports.summary.budget import Budget, budget, cache_of
 from jaxint4.reports.summary.layer import Layer, describe
-from jaxint4.reports.summary.outline import converted, once_per_shape, packed_here, read_outline
+from jaxint4.reports.summary.outline import once_per_shape, read_outline
 from jaxint4.reports.summary.platforms import Platform, as_if_on
 from jaxint4.reports.summary.text import budget_text, layers_text
 from jaxint4.reports.text import size
@@ -131,7 +135,9 @@ def summary(
             raise TypeError("A language model's kernels are known, so it takes no fn or args.")
         if follows_device:
             model = dataclasses.replace(model, dtype=default_dtype(model.weight_dtype))
-        model = converted(model, dtype, format, skip, head_format)
+        formats = choose_formats(weight_shapes(model.config), format, skip, head_format)
+        model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model)
+        model = convert(model, float_type(dtype), formats)
         weights = _weights(model)
         if rank is not None:
             adapt = once_per_shape(lambda w: jax.eval_shape(lambda w: add_lora(w, rank), w))
@@ -189,7 +195,14 @@ def _planned(
 
 
 def _weights(tree: Any) -> dict[str, Any]:
-    outline = once_per_shape(packed_here)
+    """Returns each weight's outline, packed as the default device would hold it."""
+
+    def repack(node: Any) -> Any:
+        if not is_quantized(node) or node.layout == default_layout():
+            return node
+        return jax.eval_shape(lambda one: one.with_layout(default_layout()), node)
+
+    outline = once_per_shape(lambda weight: jax.tree.map(repack, weight, is_leaf=is_quantized))
     return {x.names[0]: outline(x.value) for x in named_leaves(tree) if _is_array(x.value)}
 
 
