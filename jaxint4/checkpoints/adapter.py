@@ -33,7 +33,7 @@ class Adapter(NamedTuple):
 
 
 def record(model: Model, source: Source) -> Base:
-    """Describes the base of a model that is `source`, rounded to nearest if that is float."""
+    """Describes a model's base, which was loaded from `source` and quantized if that is float."""
     fmt = None if is_rounded(source) else bases.kernel_format(model)
     return bases.describe(model, source, fmt, digest_files=fmt is not None)
 

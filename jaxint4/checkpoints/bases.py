@@ -34,12 +34,12 @@ _MOVED = "If it has moved, give it as the model, with this folder as the adapter
 
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """The record.
+    """An adapter's record of its base model.
 
     Attributes:
         base: A hub id, or a folder's name. Releases up to 0.2.0 wrote an absolute path.
-        format: What a float base is rounded to.
-        fingerprint: Of the weights that were trained on.
+        format: What a float base is quantized to as it is loaded.
+        fingerprint: A digest of the weights that were trained on.
         float_files: A digest of files that are known to give those weights. Another device may
             round a few weights the other way, and it is still the same base.
         revision: The commit of a base on the hub.
@@ -65,16 +65,16 @@ class Base:
         raise ValueError(f"{adapter} is damaged: it does not describe its base.")
 
     def remember(self, source: Source, adapter: Path) -> None:
-        """Notes where a local base lies, for the adapter that has been written to a folder."""
+        """Records a local base's path in the user's state folder, for the adapter just written."""
         if source.hub_id or not is_leader():
             return
         try:
-            (note := self._note(adapter)).parent.mkdir(parents=True, exist_ok=True)
+            (note := self._path_file(adapter)).parent.mkdir(parents=True, exist_ok=True)
             (new := note.with_suffix(f".{os.getpid()}")).write_bytes(os.fsencode(source.folder))
             new.replace(note)
         except OSError as error:
             warnings.warn(
-                f"The place of the base could not be noted ({error}). Unless it lies beside the "
+                f"The base's path could not be noted ({error}). Unless the base is next to the "
                 "adapter, give it as the model when you load the adapter.",
                 stacklevel=2,
             )
@@ -83,7 +83,9 @@ class Base:
         """Looks where this machine last saw the base, then beside the adapter, then by its name."""
         if not self.revision:
             with contextlib.suppress(OSError):
-                if (noted := Path(os.fsdecode(self._note(adapter.folder).read_bytes()))).is_dir():
+                if (
+                    noted := Path(os.fsdecode(self._path_file(adapter.folder).read_bytes()))
+                ).is_dir():
                     return locate(noted)
         return find_by_name(self.base, self.revision, adapter)
 
@@ -101,8 +103,8 @@ class Base:
     def has_files_of(self, source: Source) -> bool:
         return self.float_files is not None and self.float_files == files_digest(source)
 
-    def _note(self, adapter: Path) -> Path:
-        """Each adapter has its own, since two bases may differ in their config alone."""
+    def _path_file(self, adapter: Path) -> Path:
+        """Where the base's path is kept: one file per adapter, as bases can share a fingerprint."""
         contents = _digest(adapter / name for name in _ADAPTER_FILES)
         return user_folder("state") / "bases" / contents[:32]
 
@@ -128,7 +130,7 @@ def kernel_format(model: Model) -> Format | None:
 
 
 def fingerprint(tree: Any) -> str:
-    """A digest of all but the adapters, which is the same on every backend."""
+    """Returns a digest of all weights except adapters, which is the same on every backend."""
     # A head that was untied to be adapted repeats the embedding, and counts once.
     digests: dict[bytes, None] = {}
     for leaf in named_leaves(tree):

@@ -18,7 +18,7 @@ from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.models.decoder import Model
 from jaxint4.models.files import parse_json
 
-NAMES = "README.md", "jaxint4-card.md"  # the second, where the first is someone else's
+NAMES = "README.md", "jaxint4-card.md"  # the second is used if the user wrote the first
 SMOOTHED = ", smoothed"  # after a method's name
 _RECORD = "jaxint4: "
 _SEAL = "<!-- jaxint4 replaces this card only while it is unedited: {:08x} -->\n"
@@ -26,11 +26,11 @@ _SEAL = "<!-- jaxint4 replaces this card only while it is unedited: {:08x} -->\n
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """What the weights alone cannot tell.
+    """Facts for a model card that cannot be read from the weights.
 
     Attributes:
         base: The hub id or folder that the model came from. Of a folder, only its name is shown.
-        method: How its codes were chosen.
+        method: The quantization method.
         quality: Measured figures by name, such as `{"perplexity on wiki.txt": 14.2}`.
     """
 
@@ -52,7 +52,7 @@ class Card:
 
     @property
     def is_rescaled(self) -> bool:
-        """Whether the method moved factors between neighbouring weights."""
+        """Whether the method rescaled channels between neighbouring layers, as AWQ does."""
         return self.method == "awq" or (self.method or "").endswith(SMOOTHED)
 
 
@@ -71,13 +71,13 @@ def render(card: Card, model: Model, layout: str, notes: Sequence[str] = ()) -> 
         f"tags: [jaxint4, {layout}]",
         _RECORD + json.dumps({"base": base, "method": card.method, "quality": quality}),
         "---\n",
-        f"# {_as_text(base or model.config.family)}, {layout} layout\n",
-        f"- Base: {_as_text(base or 'not recorded')}",
+        f"# {_escape(base or model.config.family)}, {layout} layout\n",
+        f"- Base: {_escape(base or 'not recorded')}",
         f"- Format: {'; '.join(f'{name} in {count} layers' for name, count in formats.items())}",
-        f"- Method: {_as_text(card.method or 'not recorded')}",
+        f"- Method: {_escape(card.method or 'not recorded')}",
         *(f"- {note}." for note in notes),
         "\n## Quality\n",
-        *(f"- {_as_text(name)}: {value:.4g}" for name, value in quality.items()),
+        *(f"- {_escape(name)}: {value:.4g}" for name, value in quality.items()),
         *([] if quality else ["Not measured. `jaxint4 evaluate` does so."]),
     ]
     text = "\n".join(lines) + "\n\n"
@@ -85,7 +85,7 @@ def render(card: Card, model: Model, layout: str, notes: Sequence[str] = ()) -> 
 
 
 def write(text: str, staging: Path, folder: Path) -> None:
-    """Writes the card under the first name that is free in `folder`, where it will move."""
+    """Writes the card to `staging`, under the first name that is free in `folder`."""
     for name in NAMES:
         if is_ours(folder / name) or not ((folder / name).exists() or (folder / name).is_symlink()):
             (staging / name).write_bytes(text.encode())
@@ -115,6 +115,6 @@ def _describe(weight: Any) -> str:
     return f"{name}, with a rank {weight.rank} adapter" if is_lora(weight) else name
 
 
-def _as_text(text: str) -> str:
-    """Keeps a name from being read as Markdown or HTML."""
+def _escape(text: str) -> str:
+    """Escapes Markdown and HTML."""
     return re.sub(r"[\\`*_\[\]<>&|~]", r"\\\g<0>", " ".join(text.split()))

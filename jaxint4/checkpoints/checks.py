@@ -1,4 +1,4 @@
-"""What a weight must be before a file holds it or a kernel reads it."""
+"""Checks on weights before they are saved, and after they are read."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _SCALES = ("bfloat16", "float16", "float32")
 
 
 def check_finite(name: str, weight: Any) -> None:
-    """Takes a float, quantized or adapted weight. A double-quantized NaN shows in a meta-scale."""
+    """Takes a float, quantized or adapted weight. Meta-scales are stored as integer bits."""
     base = base_of(weight)
     meta = base.meta_scales if is_quantized(base) else None
     for leaf in jax.tree.leaves((weight, None if meta is None else meta.view(np.float32))):
@@ -24,15 +24,15 @@ def check_finite(name: str, weight: Any) -> None:
 
 
 def holds_codes(weight: QuantizedArray) -> bool:
-    """False for what only has a weight's structure, such as a mask or a gap from `partition`."""
+    """False for a placeholder with a weight's structure, such as a mask from `partition`."""
     return hasattr(weight.words, "dtype") and np.dtype(weight.words.dtype).kind == "u"
 
 
 def check_packing(name: str, weight: QuantizedArray) -> None:
-    """Refuses arrays in "panels" that the format does not imply: kernels read them unchecked."""
+    """Checks the packed arrays' shapes and types, since kernels read them unchecked."""
     shape, axes, fmt = weight.weight_shape, weight.in_axes, weight.format
-    are_whole = all(type(number) is int for number in (*shape, *axes))
-    if not (are_whole and axes and min(shape, default=0) > 0):
+    are_integers = all(type(number) is int for number in (*shape, *axes))
+    if not (are_integers and axes and min(shape, default=0) > 0):
         raise ValueError(f"{name} cannot have the shape {shape} and the input axes {axes}.")
     if len({*axes} & {*range(len(shape))}) != len(axes):
         raise ValueError(f"{name} has the shape {shape}, so {axes} cannot be its input axes.")
@@ -58,7 +58,7 @@ def check_packing(name: str, weight: QuantizedArray) -> None:
 
 
 def check_order(name: str, weight: QuantizedArray) -> None:
-    """Products take each entry of an order as an index, on trust."""
+    """Checks that act-order is a permutation, since kernels index with it unchecked."""
     if weight.order is None:
         return
     if (np.sort(to_host(weight.order)) != np.arange(weight.inputs)).any():
@@ -68,11 +68,8 @@ def check_order(name: str, weight: QuantizedArray) -> None:
 def is_valid_weight(weight: Any) -> bool:
     """Whether this is a weight that a model can multiply by."""
     if is_lora(weight):
-        return (
-            not is_lora(weight.base)
-            and is_valid_weight(weight.base)
-            and factors_fit(weight, weight.base)
-        )
+        base = weight.base
+        return not is_lora(base) and is_valid_weight(base) and factors_fit(weight, base)
     if is_quantized(weight):
         return holds_codes(weight)
     return hasattr(weight, "dtype") and jnp.issubdtype(weight.dtype, jnp.floating)
@@ -88,8 +85,8 @@ def factors_fit(lora: Any, base: Any) -> bool:
 
 
 def _is_finite(array: Any) -> bool:
-    is_here = isinstance(array, np.ndarray) or [d.platform for d in array.devices()] == ["cpu"]
-    if not (is_here and array.dtype.name in _SCALES and array.size):
+    is_on_host = isinstance(array, np.ndarray) or [d.platform for d in array.devices()] == ["cpu"]
+    if not (is_on_host and array.dtype.name in _SCALES and array.size):
         return bool(_all_finite(array))
     # Read as integers, NaNs and infinities are the largest of each sign. Nothing is compiled.
     bits, size = np.asarray(array), array.dtype.itemsize

@@ -22,9 +22,9 @@ from jaxint4.models.names import EMBEDDING, HEAD, module_name, tensor_name
 
 
 def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
-    """Returns the tensors, and the files with a config that says truly whether the head is tied.
+    """Opens the tensors, and corrects `tie_word_embeddings` in the config if they contradict it.
 
-    Like transformers, it takes a tied table under either name, and unties two that differ.
+    As in transformers, tied embeddings may have either name, and are untied if the two differ.
     """
     tensors, head, embedding = Tensors(source), *map(tensor_name, (HEAD, EMBEDDING))
     stored = [name for name in tensors.shapes() if name.startswith(f"{HEAD}.")]
@@ -62,7 +62,7 @@ def check_tensors(
     """Refuses files whose headers differ from what is wanted.
 
     Args:
-        reasons: By tensor, the settings that its shape follows from.
+        reasons: For an error message: the settings that each tensor's shape follows from.
         unused: Further tensors that the files may hold.
     """
     found = tensors.shapes()
@@ -89,7 +89,7 @@ def check_tensors(
 
 
 def float_type(model: Model) -> np.dtype:
-    """The type that holds all of a model's matrices."""
+    """Returns the narrowest type that holds all of a model's matrices."""
     return jnp.result_type(*{x.value.dtype for x in named_leaves(model) if x.value.ndim == 2})
 
 
@@ -103,7 +103,7 @@ def write(
 
     Args:
         quantization: For config.json, if the quantized layers are to stay packed.
-        packed: Then gives each such module's tensors.
+        packed: Returns the tensors of such a layer, given its module's name.
     """
 
     def tensors() -> Iterator[tuple[str, Any]]:

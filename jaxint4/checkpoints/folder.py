@@ -17,13 +17,13 @@ from jaxint4.models import files
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _NATIVE = (native.ARRAYS, native.MANIFEST)
 _SMALL_FILES = tuple(dict.fromkeys(pattern.partition("/")[0] for pattern in files.PATTERNS))
-_LIST = ".jaxint4-files"  # the optional files that we wrote, since users add such files too
+_LIST = ".jaxint4-files"  # lists the optional files that we wrote, to tell them from the user's
 _FOREIGN = (*tensors.PATTERNS, *packed.SIDE_FILES, peft.CONFIG, peft.WEIGHTS, peft.BASE)
 _WEIGHTS = (tensors.SINGLE, tensors.INDEX, native.MANIFEST, peft.WEIGHTS)
 
 
 def own_entries(folder: Path) -> list[Path]:
-    """The parts of the checkpoint in a folder. The entry that marks it as whole comes last."""
+    """Lists a checkpoint's files and folders. The one that marks it as complete comes last."""
     patterns = _NATIVE + _SMALL_FILES + _FOREIGN
     if (folder / native.MANIFEST).exists():
         patterns = _NATIVE + _SMALL_FILES * (native.kind_of(folder) != "tree")
@@ -80,9 +80,9 @@ def check_apart(folder: Path, source: Path) -> None:
 
 @contextlib.contextmanager
 def staged(folder: Path, overwrite: bool, is_model: bool = True) -> Iterator[Path]:
-    """Gives an empty folder whose entries, once all are written, move into `folder`.
+    """Yields an empty staging folder. On success, its contents move into `folder` atomically.
 
-    The processes of a job must all see the same `folder`, and all come here.
+    Every process of a job must call this, with a `folder` that they share.
     """
     check_destination(folder, overwrite, is_model)
     wait_for_all("checked")

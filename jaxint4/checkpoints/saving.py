@@ -103,7 +103,7 @@ def _write(tree: Any, folder: Path, layout: str) -> list[str]:
 
 
 def _write_peft(model: Model, staging: Path, folder: Path, base: Source | None) -> list[str]:
-    """An adapter is right only on the very weights it was trained on, so other tools need those."""
+    """Writes the base too unless one is named: an adapter fits only its exact base weights."""
     peft.adapters_of(model)
     if base is None:
         bare = without_lora(model)
@@ -144,12 +144,12 @@ def save_adapter(
     """
     if not isinstance(model, Model) or not any(is_lora(x.value) for x in named_leaves(model)):
         raise TypeError("save_adapter takes a loaded model with adapters. Otherwise, use save.")
-    check_destination(local_path(folder), overwrite)
+    check_destination(folder := local_path(folder), overwrite)
     source = locate(base, revision=revision)
     loaded = load_base(source, bases.kernel_format(model), mesh=model.mesh)
     if bases.fingerprint(loaded) != bases.fingerprint(model):
         raise ValueError(f"{source} does not give this model's base. Save the base, and name that.")
-    write_adapter(model, local_path(folder), adapter.record(model, source), source, overwrite)
+    write_adapter(model, folder, adapter.record(model, source), source, overwrite)
 
 
 def write_adapter(

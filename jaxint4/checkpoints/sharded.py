@@ -19,13 +19,13 @@ from jaxint4.models.names import tensor_name
 
 
 class Piece(NamedTuple):
-    """One of a matrix's equal parts: for each side, which share it has, and of how many."""
+    """One shard of a matrix, as (index, number of shards) along its inputs and its outputs."""
 
     inputs: tuple[int, int] = (0, 1)
     outputs: tuple[int, int] = (0, 1)
 
     def of(self, array: Any, inputs: int) -> Any:
-        """Cuts an array whose axis 0 or 1 runs along the inputs, and the other along outputs."""
+        """Slices this shard out of an array. `inputs` is its input axis, 0 or 1."""
         shares = self[::-1] if inputs else self
         if all(count == 1 for _, count in shares):
             return array
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
         return array.copy()
 
     def given(self, order: np.ndarray | None) -> "Piece":
-        """The piece to read: with act-order, a group's inputs lie all over the matrix."""
+        """Returns the piece to read. Act-order scatters each group, so it needs all inputs."""
         return self if order is None else Piece(outputs=self.outputs)
 
 

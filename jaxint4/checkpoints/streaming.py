@@ -25,7 +25,7 @@ from jaxint4.models.names import kernel_path
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Stands for a model's `layers`, outside `jit`."""
+    """A lazy sequence that replaces a model's `layers`. It works only outside `jit`."""
 
     count: int
     make: Callable[[int], Block]

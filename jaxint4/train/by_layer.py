@@ -1,9 +1,9 @@
-"""Compiling work on every adapter, such as an optimizer's step, once for all the layers.
+"""`jit` for work on every adapter, such as an optimizer's update, that compiles one layer only.
 
-XLA spends tens of milliseconds on each array of such a function: 39 s for Adam on a 32-layer model
-on a GPU. So the function is traced whole, cut into what each layer does alone and what they share,
-such as a global norm, and pieces that are alike run the same compiled code. However it is cut, the
-operations are the same, so this holds for any optimizer.
+XLA takes tens of milliseconds to compile each array's update: 39 s for Adam on a 32-layer model on
+a GPU. So the function's jaxpr is split into a piece for each layer and pieces that they share, such
+as a global norm, and identical pieces share compiled code. The split follows only the data flow and
+changes no operation, so it needs no rule for any primitive and works for any optimizer.
 """
 
 import collections
@@ -28,11 +28,11 @@ class _Piece(NamedTuple):
     outputs: list[Var]
 
 
-def in_pieces(fn: Callable[..., Any], donate: bool = False) -> Callable[..., Any]:
-    """Like `jax.jit`. The first argument's paths, up to their first number, name the layers.
+def jit_by_layer(fn: Callable[..., Any], donate: bool = False) -> Callable[..., Any]:
+    """Like `jax.jit`. In the first argument, a path up to its first number identifies a layer.
 
     Example:
-        >>> halve = in_pieces(lambda tree: [x / sum(tree).max() for x in tree])
+        >>> halve = jit_by_layer(lambda tree: [x / sum(tree).max() for x in tree])
         >>> [x.tolist() for x in halve([jnp.ones(2), jnp.ones(2)])]
         [[0.5, 0.5], [0.5, 0.5]]
     """
@@ -52,7 +52,7 @@ def _plan(fn: Callable[..., Any], args: Any, donate: bool) -> Callable[[list[Any
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
     paths = (path_name(path) for path, _ in jax.tree.leaves_with_path(args[0]))
     layers = [re.sub(r"(?<=\d)\D.*|^\D*$", "", path) for path in paths]
-    groups = _cut(jaxpr.eqns, dict(zip(jaxpr.invars, layers, strict=False)))
+    groups = _group(jaxpr.eqns, dict(zip(jaxpr.invars, layers, strict=False)))
 
     # Going backwards, `needed` holds what is still to be read.
     pieces, needed = list[_Piece](), set(_variables(jaxpr.outvars))
@@ -64,7 +64,7 @@ def _plan(fn: Callable[..., Any], args: Any, donate: bool) -> Callable[[list[Any
         read = dict.fromkeys(var for eqn in eqns for var in _variables(eqn.invars))
         inputs, outputs = [v for v in read if v not in made], [v for v in made if v in needed]
         given = _donations(inputs, outputs, lambda var: var in spare and var not in needed)
-        if (key := (_form(eqns, inputs, outputs), given)) not in compiled:
+        if (key := (_signature(eqns, inputs, outputs), given)) not in compiled:
             part = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=eqns)
             compiled[key] = _compiled(fn, part, given)
         pieces.insert(0, _Piece(compiled[key], inputs, outputs))
@@ -90,7 +90,7 @@ def _plan(fn: Callable[..., Any], args: Any, donate: bool) -> Callable[[list[Any
     return run
 
 
-def _cut(eqns: Sequence[Any], layer_of: dict[Var, str]) -> list[list[Any]]:
+def _group(eqns: Sequence[Any], layer_of: dict[Var, str]) -> list[list[Any]]:
     """Groups equations by layer and by stage, in an order that they can run in."""
     own: list[set[Any]] = []
     for eqn in eqns:  # arrays keep their layer; a scalar may be meant for all
@@ -98,7 +98,7 @@ def _cut(eqns: Sequence[Any], layer_of: dict[Var, str]) -> list[list[Any]]:
         if len(own[-1]) == 1:
             layer_of |= {var: min(own[-1]) for var in eqn.outvars if var.aval.shape}
 
-    # The rest goes to the layer that reads it, if only one does. All is done as late as it can be.
+    # Others join the layer that reads it, if only one does. Each runs as late as it can.
     readers: dict[Var, set[tuple[int, str | None]]] = collections.defaultdict(set)
     groups: dict[tuple[int, str | None], list[Any]] = collections.defaultdict(list)
     for eqn, layers in zip(reversed(eqns), reversed(own), strict=True):
@@ -115,7 +115,7 @@ def _cut(eqns: Sequence[Any], layer_of: dict[Var, str]) -> list[list[Any]]:
 def _donations(
     inputs: list[Var], outputs: list[Var], is_spare: Callable[[Var], bool]
 ) -> tuple[int, ...]:
-    """The places of the spare inputs whose memory an output can take over."""
+    """Returns the indices of the inputs that can be donated to an output."""
     room, places = collections.Counter(var.aval for var in outputs), []
     for place, var in enumerate(inputs):
         if var.aval.shape and room[var.aval] and is_spare(var):
@@ -124,8 +124,8 @@ def _donations(
     return tuple(places)
 
 
-def _form(eqns: list[Any], inputs: list[Var], outputs: list[Var]) -> Hashable:
-    """Equal for two pieces only if they compute the same."""
+def _signature(eqns: list[Any], inputs: list[Var], outputs: list[Var]) -> Hashable:
+    """A cache key, which two pieces share only if they compute the same function."""
     numbers = {var: n for n, var in enumerate([*inputs, *(v for e in eqns for v in e.outvars)])}
 
     def operand(var: Any) -> Hashable:

@@ -37,10 +37,6 @@ def cross_entropy(hidden: Array, head: Any, targets: Array) -> tuple[Array, Arra
 def _chunk_loss(tree: Any, x: Array, leaves: list[Array], targets: Array) -> tuple[Array, Array]:
     """Returns the summed loss, and the logits' gradient."""
     logits = matmul(x, tree.unflatten(leaves), transpose=True, out_dtype=jnp.float32)
-    return _softmax_loss(logits, targets)
-
-
-def _softmax_loss(logits: Array, targets: Array) -> tuple[Array, Array]:
     peak = logits.max(1, keepdims=True)
     weights = jnp.exp(logits - peak)
     totals, learned = weights.sum(1, keepdims=True), targets[:, None] >= 0
@@ -63,30 +59,32 @@ def _total(tree: Any, hidden: Array, leaves: list[Array], targets: Array) -> Arr
 
 @functools.partial(_total.defjvp, symbolic_zeros=True)
 def _total_jvp(tree: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Takes each chunk's gradient while its logits are at hand, so they are computed only once."""
+    """Computes each chunk's gradient with its loss, so that its logits are computed only once."""
     (hidden, leaves, targets), (hidden_dot, leaf_dots, _) = primals, tangents
     dots = {
         i: dot
         for i, dot in enumerate(leaf_dots)
         if not isinstance(dot, SymbolicZero) and dot.dtype != jax.dtypes.float0
     }
-    moving = {i: leaves[i] for i in dots}
+    trainable = {i: leaves[i] for i in dots}
 
-    def logits_of(x: Array, moving: dict[int, Array], dtype: Any) -> Array:
-        head = tree.unflatten(moving.get(i, leaf) for i, leaf in enumerate(leaves))
+    def logits_of(x: Array, trainable: dict[int, Array], dtype: Any) -> Array:
+        head = tree.unflatten(trainable.get(i, leaf) for i, leaf in enumerate(leaves))
         return matmul(x, head, transpose=True, out_dtype=dtype)
 
     def add(i: Array, sums: Any) -> Any:
-        total, at_hidden, at_head = sums
-        loss, at_logits = _chunk_loss(tree, hidden[i], leaves, targets[i])
+        total, hidden_grad, head_grad = sums
+        loss, logits_grad = _chunk_loss(tree, hidden[i], leaves, targets[i])
         # Only the backward half of this runs, in the activations' type.
-        _, pull = jax.vjp(functools.partial(logits_of, dtype=hidden.dtype), hidden[i], moving)
-        at_x, more = pull(at_logits.astype(hidden.dtype))
-        return total + loss, at_hidden.at[i].set(at_x), jax.tree.map(jnp.add, at_head, more)
+        _, vjp = jax.vjp(functools.partial(logits_of, dtype=hidden.dtype), hidden[i], trainable)
+        x_grad, more = vjp(logits_grad.astype(hidden.dtype))
+        return total + loss, hidden_grad.at[i].set(x_grad), jax.tree.map(jnp.add, head_grad, more)
 
-    start = jnp.float32(0), jnp.zeros_like(hidden), jax.tree.map(jnp.zeros_like, moving)
-    total, at_hidden, at_head = lax.fori_loop(0, _chunks_in_use(targets), add, start)
-    pairs = [(at_head[i], dot) for i, dot in dots.items()]
-    pairs += [] if isinstance(hidden_dot, SymbolicZero) else [(at_hidden, hidden_dot)]
-    change = sum(((jnp.float32(at) * jnp.float32(dot)).sum() for at, dot in pairs), jnp.float32(0))
+    start = jnp.float32(0), jnp.zeros_like(hidden), jax.tree.map(jnp.zeros_like, trainable)
+    total, hidden_grad, head_grad = lax.fori_loop(0, _chunks_in_use(targets), add, start)
+    pairs = [(head_grad[i], dot) for i, dot in dots.items()]
+    pairs += [] if isinstance(hidden_dot, SymbolicZero) else [(hidden_grad, hidden_dot)]
+    change = sum(
+        ((jnp.float32(grad) * jnp.float32(dot)).sum() for grad, dot in pairs), jnp.float32(0)
+    )
     return total, change

@@ -34,7 +34,7 @@ def describe(record: Record) -> str:
 
 @contextlib.contextmanager
 def display(total: int | None, enabled: bool | None) -> Iterator[Callable[[Record], None]]:
-    """Gives a function of each record: a bar on a terminal, and elsewhere lines if enabled."""
+    """Yields a callback for records. It draws a bar on a terminal, or prints lines if enabled."""
     if enabled is not False and sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
@@ -66,7 +66,7 @@ def write_metrics(folder: Path, records: Sequence[Record], *, append: bool = Fal
         with (folder / METRICS).open("a") as file:
             file.write(text)
     else:
-        _replace(folder / METRICS, lambda path: path.write_text(text))
+        _write_atomically(folder / METRICS, lambda path: path.write_text(text))
 
 
 def write_plot(folder: Path, records: Sequence[Record]) -> None:
@@ -82,10 +82,10 @@ def write_plot(folder: Path, records: Sequence[Record]) -> None:
             axes.legend()
     axes.set(xlabel="step", ylabel="loss")
     axes.grid(alpha=0.3)
-    _replace(folder / PLOT, lambda path: figure.savefig(path, format="png"))
+    _write_atomically(folder / PLOT, lambda path: figure.savefig(path, format="png"))
 
 
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
+def _write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     new = path.with_name(f".{path.name}.new")
     write(new)
     new.replace(path)

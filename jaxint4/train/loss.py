@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float, Int
 
 from jaxint4.core.arrays.lora import is_lora
 from jaxint4.core.platform import default_platform
@@ -17,11 +18,15 @@ from jaxint4.models.stage import Context
 from jaxint4.train.cross_entropy import cross_entropy
 
 FIELDS = ("tokens", "mask", "positions", "segments")
-_KEPT_BYTES = 3 << 29  # of activations, past which they are recomputed by default
+_REMAT_BYTES = 3 << 29  # by default, activations larger than this are recomputed
 _rematerialized = jax.jit(jax.checkpoint(Block.__call__))
 
+type Tokens = Int[Array | np.ndarray, "batch time"]
 
-def next_token_loss(model: Model, batch: Any, *, remat: bool | None = None) -> tuple[Array, Array]:
+
+def next_token_loss(
+    model: Model, batch: Tokens | Mapping[str, Tokens], *, remat: bool | None = None
+) -> tuple[Float[Array, ""], Int[Array, ""]]:
     """Returns the mean cross-entropy over a batch's targets, and their count.
 
     Outside `jit`, it and its gradient compile one block, however many the model has.
@@ -34,7 +39,7 @@ def next_token_loss(model: Model, batch: Any, *, remat: bool | None = None) -> t
     tokens, targets, positions, segments = _prepare(**check_batch(model, batch))
     if remat is None:
         widths = sum(2 * x.inputs + sum(n for _, n in x.outputs) for x in model.config.sites)
-        remat = tokens.size * widths * model.dtype.itemsize > _KEPT_BYTES
+        remat = tokens.size * widths * model.dtype.itemsize > _REMAT_BYTES
     x = model.embed(tokens)
     if factors := [w.a for w in jax.tree.leaves(model.layers[0], is_lora) if is_lora(w)]:
         x = _with_derivative(x, factors[0])
@@ -92,7 +97,7 @@ def _prepare(
     positions: Array | None = None,
     segments: Array | None = None,
 ) -> tuple[Array, Array, Array, Array]:
-    """Returns tokens, what each predicts or else -1, positions and segments."""
+    """Returns tokens, targets (-1 where there is none), positions and segments."""
     index = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     segments = jnp.ones_like(tokens) if segments is None else segments
     starts = (index == 0) | (segments != jnp.roll(segments, 1, 1))
@@ -107,5 +112,5 @@ def _prepare(
 
 @jax.jit
 def _with_derivative(x: Array, factor: Array) -> Array:
-    """The same x, but depending on a factor, so that the first block compiles as the others do."""
+    """Makes x depend on a LoRA factor, so that the first block shares the others' compiled code."""
     return x + (0 * factor[0, 0]).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""A model and its loss, as functions of the arrays that train and the arrays that it carries."""
+"""A model and its loss, as functions of the trainable arrays and the model's mutable state."""
 
 import functools
 import inspect
@@ -23,15 +23,15 @@ from jaxint4.core.trees.leaves import map_weights, named_leaves
 from jaxint4.ops.fuse import fuse
 from jaxint4.train.loss import next_token_loss
 
-# By path, the arrays that the model itself has changed: batch statistics, random streams.
+# The model's mutable state by path, such as batch statistics and random streams.
 Carried = dict[str, Any]
 
-_MOST_TEXTS = 8  # different ones in batches, each of which compiles, before a warning
+_MAX_TEXTS = 8  # each new string in a batch recompiles; warn after this many
 _PRODUCTS = re.compile("matmul|dot|conv_general")
 
 
 class Score(NamedTuple):
-    """A batch's mean loss, and the count that it is over."""
+    """A batch's mean loss, and how many items it averages."""
 
     mean: Any
     weight: Any
@@ -41,7 +41,7 @@ class Objective:
     """See `Trainer` for the arguments.
 
     Attributes:
-        start: The arrays that train, as the model holds them now.
+        start: The initial trainable arrays.
     """
 
     def __init__(
@@ -57,28 +57,30 @@ class Objective:
         self._places = {name: place for place, name in enumerate(_by_path(frozen))}
         leaves = named_leaves(model)
         self._sharing = model if any(len(leaf.names) > 1 for leaf in leaves) else None
-        self._drops = any(is_lora(leaf.value) and leaf.value.dropout for leaf in leaves)
+        self._has_dropout = any(is_lora(leaf.value) and leaf.value.dropout for leaf in leaves)
         self._texts: set[Any] = set()
 
-        self._is_own = loss is not None
+        self._is_custom = loss is not None
         self._loss: Any = loss or functools.partial(next_token_loss, remat=remat)
         self._fused = fused
         self._score: Any = functools.partial(self._run, train=False)
-        self._gradient: Any = functools.partial(self._differentiate, self._is_own and remat)
-        if self._is_own:  # the default compiles a block at a time, far sooner than the whole model
+        self._gradient: Any = functools.partial(self._differentiate, self._is_custom and remat)
+        if (
+            self._is_custom
+        ):  # the default compiles a block at a time, far sooner than the whole model
             self._score, self._gradient = jax.jit(self._score), jax.jit(self._gradient)
 
     def model(self, trainable: Any, carried: Carried) -> Any:
         return self._shared(combine(trainable, self._frozen_with(carried)))
 
     def score(self, trainable: Any, carried: Carried, batch: Any, key: Array) -> Score:
-        """Without dropout, and with the statistics that training has gathered."""
+        """Returns the loss in evaluation mode: no dropout, and the running statistics."""
         return self._score(trainable, self._operands(carried, batch), key)[0]
 
     def gradient(
         self, trainable: Any, carried: Carried, batch: Any, key: Array
     ) -> tuple[Score, Any, Carried]:
-        """Returns the score, the gradient of its mean times its weight, and what is carried on."""
+        """Returns the score, the gradient of `mean * weight`, and the new mutable state."""
         score, gradient, changed = self._gradient(trainable, self._operands(carried, batch), key)
         return score, gradient, carried | changed
 
@@ -89,7 +91,7 @@ class Objective:
         return jax.tree.unflatten(self._structure, leaves)
 
     def _shared(self, model: Any) -> Any:
-        """Flattening parts the variables that NNX layers share, and this joins them again."""
+        """Ties the variables that NNX layers share again, since flattening separates them."""
         if self._sharing is None:
             return model
         values = {name: leaf.value for leaf in named_leaves(model) for name in leaf.names}
@@ -97,10 +99,10 @@ class Objective:
 
     def _operands(self, carried: Carried, batch: Any) -> Any:
         frozen = self._frozen_with(carried)
-        if not self._is_own:
+        if not self._is_custom:
             return frozen, batch
         batch = as_arrays(batch)
-        if len(self._texts) <= _MOST_TEXTS:
+        if len(self._texts) <= _MAX_TEXTS:
             self._texts.add(tuple(x for x in jax.tree.leaves(batch) if isinstance(x, str | bytes)))
         else:
             warn_once("each new text in a batch compiles the step again. Leave text out of them.")
@@ -115,7 +117,9 @@ class Objective:
 
         forward = jax.checkpoint(total, policy=_keeps_products) if remat else total
         gradient, (score, changed) = jax.grad(forward, has_aux=True)(trainable)
-        if self._is_own:  # a mean over nothing is NaN, and so are its gradient and its statistics
+        if (
+            self._is_custom
+        ):  # a mean over nothing is NaN, and so are its gradient and its statistics
             before, counts = _by_path(operands.unpack()[0]), score.weight > 0
             gradient = jax.tree.map(lambda g: jnp.where(counts, g, 0), gradient)
             changed = {name: jnp.where(counts, new, before[name]) for name, new in changed.items()}
@@ -124,9 +128,9 @@ class Objective:
     def _run(self, trainable: Any, operands: Any, key: Array, train: bool) -> tuple[Score, Carried]:
         frozen, batch = operands.unpack() if isinstance(operands, Packed) else operands
         model = combine(trainable, frozen)
-        if train and self._drops:
+        if train and self._has_dropout:
             model = with_dropout(model, jax.random.fold_in(key, 1))
-        if not self._is_own:
+        if not self._is_custom:
             return Score(*self._loss(model, batch)), {}
 
         model = self._shared(model)
@@ -135,22 +139,22 @@ class Objective:
         before = _by_path(model)
         given = options_for(self._loss, key, train)
         result = (fuse(self._loss) if self._fused else self._loss)(model, batch, **given)
-        score, returned = _parts(result)
+        score, returned = _split_result(result)
         changed = {
             name: now for name, now in _by_path(model).items() if now is not before.get(name)
         }
-        changed |= _checked(returned, before)
+        changed |= _changed_variables(returned, before)
         return score, {name: now for name, now in changed.items() if name in self._places}
 
 
 def options_for(loss: Callable[..., Any], key: Array, train: bool) -> dict[str, Any]:
-    """Those of `key` and `train` that a loss has parameters for."""
+    """Returns `key` and `train` as keyword arguments, each only if the loss takes it."""
     taken = inspect.signature(loss).parameters
     return {name: value for name, value in {"key": key, "train": train}.items() if name in taken}
 
 
 def as_arrays(batch: Any) -> Any:
-    """Makes arrays of a batch's numbers and of other libraries' tensors. Flags and text stay."""
+    """Converts numbers and other libraries' tensors to arrays. Booleans and strings stay."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array | bool | str | bytes):
@@ -180,7 +184,7 @@ def _by_path(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
-def _parts(result: Any) -> tuple[Score, Any]:
+def _split_result(result: Any) -> tuple[Score, Any]:
     parts = list(result) if isinstance(result, tuple) else [result]
     is_tree = len(parts) > 1 and jax.tree_util.is_tree_node(type(parts[-1]))
     returned = parts.pop() if is_tree else None
@@ -192,14 +196,14 @@ def _parts(result: Any) -> tuple[Score, Any]:
     return Score(*[*parts, 1][:2]), returned
 
 
-def _checked(returned: Any, before: dict[str, Any]) -> Carried:
-    """The changed variables that a loss returned, bar weights that it only handed back."""
+def _changed_variables(returned: Any, before: dict[str, Any]) -> Carried:
+    """Checks the variables that a loss returned, and drops quantized and adapted weights."""
     found = _by_path(returned, lambda node: is_lora(node) or is_quantized(node))
     found = {name: x for name, x in found.items() if not (is_lora(x) or is_quantized(x))}
     if odd := [n for n in found if n not in before or np.shape(found[n]) != np.shape(before[n])]:
         raise ValueError(
             f"The loss returned {list_names(odd)}, but the model has nothing of that path and "
-            "shape. Changed variables lie as in the model, such as {'batch_stats': ...}. "
-            "A loss cannot return metrics."
+            "shape. Return changed variables at their paths in the model, as in "
+            "{'batch_stats': ...}. A loss cannot return metrics."
         )
     return found

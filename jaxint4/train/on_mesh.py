@@ -16,20 +16,20 @@ def mesh_of(tree: Any) -> Mesh | None:
     return next(filter(None, map(placed_mesh, jax.tree.leaves(tree))), None)
 
 
-def on_mesh(tree: Any, mesh: Mesh | None) -> Any:
+def replicate(tree: Any, mesh: Mesh | None) -> Any:
     """Copies to every device the arrays that are not on the mesh yet, such as step counts."""
     return jax.tree.map(lambda leaf: leaf if placed_mesh(leaf) else place(leaf, mesh), tree)
 
 
 def shardings(tree: Any) -> Any:
-    """Where a tree lies on a mesh. A state that stays put runs the same program, resumed or not."""
+    """A tree's shardings. Keeping them fixed makes a resumed run compile the same program."""
     return jax.tree.map(lambda leaf: leaf.sharding, tree) if mesh_of(tree) else None
 
 
-def side_by_side(window: tuple[Any, ...], mesh: Mesh | None) -> tuple[Any, ...]:
+def stack_rows(window: tuple[Any, ...], mesh: Mesh | None) -> tuple[Any, ...]:
     """Joins the one-row batches that `Batches` gives, so that each device along "data" has a row.
 
-    Rows left over run alone, with their tokens shared out instead.
+    Any remaining rows run one at a time, sharded along the sequence instead.
     """
     devices = count(mesh, (DATA,)) if mesh else 1
     if devices == 1 or not all(map(_is_packed_row, window)):

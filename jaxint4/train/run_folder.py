@@ -1,6 +1,7 @@
 """A run's folder: its checkpoints, its lock, its metrics and its plot.
 
-The folder may hold other people's files too. Only what a run of ours wrote is ever replaced.
+The folder may hold the user's own files too, and only what a run wrote is ever replaced. Orbax's
+checkpoint manager is not used for that reason: it deletes a step's folder with all that is in it.
 """
 
 import contextlib
@@ -25,21 +26,22 @@ from jaxint4.train import history
 from jaxint4.train.state import Record, State, from_saved, to_saved
 
 CHECKPOINTS = "checkpoints"
-_MARK = ".jaxint4-run"  # says that the metrics are ours, before there is a checkpoint to say so
-_PARTS = native.MANIFEST, native.ARRAYS, swap.WORK, swap.LOCK  # the manifest first
+RESUME_ADVICE = "Resume it as it was started, or train in another folder."
+_MARK = ".jaxint4-run"  # shows that the metrics are ours, before the first checkpoint
+_PARTS = native.MANIFEST, native.ARRAYS, swap.WORK, swap.LOCK
 
 
 class RunFolder:
-    """Only the newest checkpoint is kept, and none goes until the next one is whole.
+    """Keeps only the newest checkpoint. An old one is deleted once the next one is complete.
 
     Args:
-        identity: What a run must repeat to resume this one.
-        probe: Given a step, returns figures that tell optimizers apart.
+        identity: The settings that must match for a run to resume this one.
+        probe: Given a step, returns numbers that identify the optimizer; see `Steps.probe`.
         on_save: Called with each state that has been saved.
 
     Attributes:
         latest: This run's checkpoint, once it has one.
-        is_probed: Whether the checkpoint that was resumed has those figures. 0.2.0's has none.
+        has_probe: Whether the checkpoint that was resumed has those numbers. 0.2.0 stored none.
     """
 
     def __init__(
@@ -52,11 +54,11 @@ class RunFolder:
         self._path, self._saved = path, path / CHECKPOINTS
         self._identity, self._probe, self._on_save = identity, probe, on_save
         self.latest: Path | None = None
-        self.is_probed = self._holds_old_run = False
+        self.has_probe = self._holds_old_run = False
 
     @contextlib.contextmanager
     def opened(self, start: State, resume: bool) -> Iterator[State]:
-        """Gives the state to go on from, with the folder locked."""
+        """Locks the folder, and yields the state to start or resume from."""
         import filelock
 
         check_run_folder(self._path, resume)
@@ -69,16 +71,16 @@ class RunFolder:
             raise FileExistsError(f"Another run is training in {self._path}.") from None
         with held:
             (self._path / _MARK).touch()
-            self._settle()
+            self._rotate()
             self.latest = newest_checkpoint(self._path) if resume else None
             self._holds_old_run = not self.latest and (self._path / history.METRICS).exists()
-            now = self._read(self.latest, start) if self.latest else start
-            self.write_metrics(now.history)
+            state = self._read(self.latest, start) if self.latest else start
+            self.write_metrics(state.history)
             try:
-                yield now
+                yield state
             finally:
                 if not self._holds_old_run:
-                    history.write_plot(self._path, now.history)
+                    history.write_plot(self._path, state.history)
 
     def save(self, state: State) -> None:
         path = self._saved / f"step-{state.step}"
@@ -86,7 +88,7 @@ class RunFolder:
             return
         about = {"identity": self._identity, "probe": self._probe(state.step)}
         save(to_saved(state) | about, self._saved / f"next-{state.step}")
-        self._settle()
+        self._rotate()
         self.latest = path
         self._on_save(state)
         if self._holds_old_run:
@@ -99,11 +101,11 @@ class RunFolder:
         if not self._holds_old_run:
             history.write_metrics(self._path, records, append=append)
 
-    def _settle(self) -> None:
-        """Puts a whole new checkpoint in the place of all others, which may be another run's."""
+    def _rotate(self) -> None:
+        """Replaces all older checkpoints, even another run's, with a complete new one."""
         wait_for_all("saved")
         for new in filter(_is_ours, _numbered(self._path, "next") if is_leader() else []):
-            if _is_whole(new):
+            if _is_complete(new):
                 for old in filter(_is_ours, _numbered(self._path, "step")):
                     _remove(old)
                 new.rename(new.with_name(new.name.replace("next", "step")))
@@ -114,16 +116,15 @@ class RunFolder:
     def _read(self, path: Path, start: State) -> State:
         saved, ours = load(path), self._identity
         theirs, probed = saved.pop("identity"), saved.pop("probe", None)
-        odd = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-        self.is_probed = probed is not None
-        if self.is_probed and not odd:
+        different = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        self.has_probe = probed is not None
+        if self.has_probe and not different:
             found = self._probe(saved["step"])
             if not np.allclose(found, probed, rtol=1e-3, atol=1e-12, equal_nan=True):
-                odd = ["learning rate, schedule or optimizer"]
-        if odd:
+                different = ["learning rate, schedule or optimizer"]
+        if different:
             raise ValueError(
-                f"The run in {self._path} had a different {', '.join(odd)}. "
-                "Resume it as it was started, or train in another folder."
+                f"The run in {self._path} had a different {', '.join(different)}. {RESUME_ADVICE}"
             )
         return from_saved(saved, start)
 
@@ -133,7 +134,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def check_run_folder(folder: Path, resume: bool) -> None:
-    """Raises if a run in this folder could come to replace a file that no run of ours wrote."""
+    """Raises if a run in this folder could replace a file that jaxint4 did not write."""
     check_writable(folder / CHECKPOINTS)
     taken = _numbered(folder, "next") + _numbered(folder, "step")
     if holds_run(folder):
@@ -150,7 +151,7 @@ def check_run_folder(folder: Path, resume: bool) -> None:
 
 
 def newest_checkpoint(folder: Path) -> Path | None:
-    return next(filter(_is_whole, reversed(_numbered(folder, "step"))), None)
+    return next(filter(_is_complete, reversed(_numbered(folder, "step"))), None)
 
 
 def _numbered(folder: Path, word: str) -> list[Path]:
@@ -162,7 +163,7 @@ def _number(path: Path) -> int:
     return int(path.name.partition("-")[2])
 
 
-def _is_whole(path: Path) -> bool:
+def _is_complete(path: Path) -> bool:
     """Whether this is a run's checkpoint. Someone may have saved a model under such a name."""
     if native.kind_of(path) != "tree":
         return False
@@ -171,13 +172,13 @@ def _is_whole(path: Path) -> bool:
 
 
 def _is_ours(path: Path) -> bool:
-    """A whole checkpoint, or what a kill left of one."""
+    """Whether this is a complete checkpoint, or what a killed process left of one."""
     is_remnant = path.is_dir() and set(os.listdir(path)) <= set(_PARTS[1:])
-    return not path.is_symlink() and (is_remnant or _is_whole(path))
+    return not path.is_symlink() and (is_remnant or _is_complete(path))
 
 
 def _remove(path: Path) -> None:
-    for part in (path / name for name in _PARTS):  # with the manifest gone, no remnant loads
+    for part in (path / name for name in _PARTS):  # the manifest first, so that no remnant loads
         shutil.rmtree(part) if part.is_dir() else part.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # a file that someone put there stays
         path.rmdir()

@@ -1,6 +1,7 @@
-"""What a training run has reached, and its form in a checkpoint."""
+"""The state of a training run, and how a checkpoint stores it."""
 
 import dataclasses
+import re
 import zlib
 from typing import Any
 
@@ -17,13 +18,13 @@ Record = dict[str, float]
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """All that a run needs to go on.
+    """All that a run needs to resume.
 
     Attributes:
         batches: How many have been read.
-        checksum: Of those batches, to notice other data on resuming.
+        checksum: Of those batches, to detect different data when resuming.
         history: One record for each step, after one for the start.
-        carried: By path, what the model itself has changed, such as batch statistics.
+        carried: The model's mutable state by path, such as batch statistics.
     """
 
     trainable: Any
@@ -37,7 +38,7 @@ class State:
 
 def to_saved(state: State) -> dict[str, Any]:
     leaves = jax.tree.leaves((state.trainable, state.optimizer))
-    # Orbax's time goes by the number of arrays, so they travel as one.
+    # Orbax takes a fixed time for each array, so they are saved as one.
     arrays = np.concatenate(list(map(native.raw_bytes, leaves)))
     return vars(state) | {"trainable": None, "optimizer": None, "arrays": arrays}
 
@@ -53,8 +54,14 @@ def from_saved(saved: dict[str, Any], start: State) -> State:
 
 
 def checksum(tree: Any, start: int = 0) -> int:
+    """Returns a CRC-32 of the leaves' values, which is the same in every process."""
     for leaf in jax.tree.leaves(tree):
-        start = zlib.crc32(native.raw_bytes(leaf), start)
+        if isinstance(leaf, jax.Array) or not (array := np.asarray(leaf)).dtype.hasobject:
+            start = zlib.crc32(native.raw_bytes(leaf), start)
+        elif array.ndim:  # an object array's own bytes are only pointers
+            start = checksum(array.tolist(), start)
+        else:
+            start = checksum(re.sub(r" at 0x\w+", "", repr(leaf)), start)
     return start
 
 

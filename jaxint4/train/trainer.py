@@ -23,11 +23,10 @@ from jaxint4.data.tokenizer import with_stop_ids
 from jaxint4.models.decoder import Model
 from jaxint4.train import history, on_mesh
 from jaxint4.train.heap import kept_heap
-from jaxint4.train.loop import Loop
+from jaxint4.train.loop import Loop, deferred_signals
 from jaxint4.train.loss import in_training_dtype
 from jaxint4.train.objective import Objective
-from jaxint4.train.run_folder import RunFolder
-from jaxint4.train.signals import deferred_signals
+from jaxint4.train.run_folder import RESUME_ADVICE, RunFolder
 from jaxint4.train.state import Record, State, checksum
 from jaxint4.train.steps import Diverged, Steps
 
@@ -38,16 +37,16 @@ class Trainer:
     Args:
         model: A loaded model, an NNX model, linen's variables or any tree, after `add_lora`.
         optimizer: Any Optax optimizer that needs no line search.
-        loss: `loss(model, batch)` gives a mean, or a mean and the count that it is over, by which
-            accumulated batches are weighted. After either it may return the variables that it
-            changed, as linen's `apply` does with `mutable`; what it changes in an NNX model is
-            kept as it is. A parameter `key` gets a fresh key each time, and a parameter `train`
-            is False when scoring. By default, `next_token_loss`.
-        checkpoint_dir: Gets checkpoints, metrics.jsonl and loss.png. A run found there is resumed,
-            or refused if its base, optimizer, loss or batches differ.
-        resume: With False, it is replaced instead, once the new run has a checkpoint.
+        loss: `loss(model, batch)` returns the mean loss, or `(mean, count)`, where the count
+            weights accumulated batches. It may also return, last, the variables that it changed,
+            as linen's `apply` does with `mutable`; changes to an NNX model are kept without that.
+            If it has a parameter `key`, that gets a fresh random key for each batch, and a
+            parameter `train` is False during validation. By default, `next_token_loss`.
+        checkpoint_dir: Where checkpoints, metrics.jsonl and loss.png go. A run found there is
+            resumed, or refused if its base, optimizer, loss or batches differ.
+        resume: With False, that run is replaced instead, once the new run has a checkpoint.
         checkpoint_every: Steps between checkpoints. The end and Ctrl-C save too.
-        accumulate: Batches in one step; by default 1, or what `Batches` asks for.
+        accumulate: Batches to accumulate gradients over; by default 1, or what `Batches` asks for.
         remat: Recompute activations in the backward pass; by default, for large batches.
         dtype: A loaded model's activations while training; by default bfloat16.
         include: Globs for further arrays to train, as in `partition`.
@@ -55,7 +54,7 @@ class Trainer:
             and for a loaded model, it sees `LoraArray`s and must use `matmul`.
         seed: For dropout.
         progress: Report on stderr; by default, if it is a terminal.
-        settings: Numbers and text that a resumed run must repeat, such as a dataset's version.
+        settings: Numbers and text that must match when resuming, such as a dataset's version.
 
     Attributes:
         history: After `fit`, the records of metrics.jsonl.
@@ -111,11 +110,12 @@ class Trainer:
         Args:
             batches: What the loss takes. To resume, pass the same ones again, from the first.
             steps: Stop at this step, if the batches last that long.
-            held_out: Batches to score at the start, at the end and every `evaluate_every` steps.
+            held_out: Validation batches, scored at the start, at the end and every
+                `evaluate_every` steps.
             on_checkpoint: Called with the model each time that a checkpoint has been written.
 
         Raises:
-            Diverged: A ValueError. The last good checkpoint stays.
+            Diverged: The loss became NaN or infinite. The last good checkpoint is kept.
         """
         for name, count in {"steps": steps, "evaluate_every": evaluate_every}.items():
             check_count(1 if count is None else count, name, least=1)
@@ -125,7 +125,7 @@ class Trainer:
         if isinstance(batches, Sized):
             steps = min(steps or math.inf, -(-len(batches) // size))  # type: ignore[assignment]
         held_out = None if held_out is None else list(held_out)
-        now, stream = self._steps.first_state(), iter(batches)
+        state, stream = self._steps.first_state(), iter(batches)
 
         def on_save(state: State) -> None:
             if on_checkpoint:
@@ -133,34 +133,34 @@ class Trainer:
 
         folder = None
         if self._path:
-            folder = RunFolder(self._path, self._identity(now, size), self._steps.probe, on_save)
+            folder = RunFolder(self._path, self._identity(state, size), self._steps.probe, on_save)
         with contextlib.ExitStack() as stack:
             if folder:
-                now = stack.enter_context(folder.opened(now, self._resume))
-                self._catch_up(now, stream, size, steps, folder.is_probed)
-            self.history, resumed_at = now.history, now.step
-            left = None if steps is None else steps - now.step
+                state = stack.enter_context(folder.opened(state, self._resume))
+                self._skip_seen_batches(state, stream, size, steps, folder.has_probe)
+            self.history, resumed_at = state.history, state.step
+            left = None if steps is None else steps - state.step
             windows = itertools.islice(itertools.batched(stream, size), left)
             stack.enter_context(kept_heap())
             signals = stack.enter_context(deferred_signals())
             show = stack.enter_context(history.display(steps, self._progress))
             loop = Loop(self._steps, folder, self._every, held_out, evaluate_every, show, signals)
             try:
-                now = loop.run(now, windows)
+                state = loop.run(state, windows)
             except Diverged as error:
                 if folder and folder.latest:
                     error.args = (f"{error} The last good checkpoint is {folder.latest}.",)
                 raise
-        if now.step == resumed_at:
+        if state.step == resumed_at:
             warnings.warn(
                 f"The run in {self._path} had finished already, so nothing was trained: this is "
-                "its result. To train anew, pass resume=False (--force) or use another folder.",
+                "its result. To start again, pass resume=False (--force) or use another folder.",
                 stacklevel=2,
             )
-        return self._trained(now)
+        return self._trained(state)
 
-    def _trained(self, now: State) -> Any:
-        trained = self._objective.model(now.trainable, now.carried)
+    def _trained(self, state: State) -> Any:
+        trained = self._objective.model(state.trainable, state.carried)
         if isinstance(trained, Model):
             return dataclasses.replace(trained, dtype=self._model.dtype, files=self._model.files)
         return trained
@@ -176,27 +176,26 @@ class Trainer:
             "accumulation": size,
         }
 
-    def _catch_up(
-        self, now: State, stream: Iterator[Any], size: int, steps: int | None, check_loss: bool
+    def _skip_seen_batches(
+        self, state: State, stream: Iterator[Any], size: int, steps: int | None, check_loss: bool
     ) -> None:
-        """Reads the batches that a resumed run has had, and refuses a run that is not this one."""
-        advice = "Resume it as it was started, or train in another folder."
-        if steps is not None and steps < now.step:
+        """Skips the batches that a resumed run has seen, and checks that data and loss match."""
+        if steps is not None and steps < state.step:
             raise ValueError(
-                f"The run in {self._path} is at step {now.step}, past {steps}. {advice}"
+                f"The run in {self._path} is at step {state.step}, past {steps}. {RESUME_ADVICE}"
             )
-        first = tuple(itertools.islice(stream, min(size, now.batches)))
-        read = itertools.chain(first, itertools.islice(stream, now.batches - len(first)))
-        if functools.reduce(lambda start, batch: checksum(batch, start), read, 0) != now.checksum:
-            raise ValueError(f"The run in {self._path} read other batches. {advice}")
+        first = tuple(itertools.islice(stream, min(size, state.batches)))
+        read = itertools.chain(first, itertools.islice(stream, state.batches - len(first)))
+        if functools.reduce(lambda start, batch: checksum(batch, start), read, 0) != state.checksum:
+            raise ValueError(f"The run in {self._path} read other batches. {RESUME_ADVICE}")
         if first and not check_loss:
             warnings.warn(
                 f"The run in {self._path} is from jaxint4 0.2.0 or earlier, so its optimizer and "
                 "loss cannot be compared with these. Check that they are the same.",
                 stacklevel=3,
             )
-        elif first and "loss" in (then := now.history[1]):
-            again = self._steps.gather(self._steps.first_state(), first).record
+        elif first and "loss" in (then := state.history[1]):
+            again = self._steps.accumulate(self._steps.first_state(), first).record
             # With new adapters a preference loss is always ln 2, and only its gradient differs.
             for name in ("loss", "gradient_norm"):
                 found = again.get(name, math.nan)
@@ -204,5 +203,5 @@ class Trainer:
                     raise ValueError(
                         f"The run in {self._path} had a different loss, or other adapters to "
                         f"start from: its first step's {name} was {then[name]:.4g}, and is now "
-                        f"{found:.4g}. {advice}"
+                        f"{found:.4g}. {RESUME_ADVICE}"
                     )

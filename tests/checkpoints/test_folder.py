@@ -156,7 +156,7 @@ def files_up_to(size):
 @pytest.mark.parametrize("layout", ["native", "dense", "peft"])
 def test_a_full_disk_changes_nothing(float_model, used, tmp_path, layout, caplog):
     model = j4.add_lora(float_model, 2, layers="q_proj") if layout == "peft" else float_model
-    before = contents(tmp_path)
+    before, hook = contents(tmp_path), sys.unraisablehook
     for folder, size in itertools.product((used, tmp_path / "a" / "b"), (100, 20_000)):
         with (
             pytest.raises(OSError, match="could not be written, and is as it was: File too large"),
@@ -164,7 +164,7 @@ def test_a_full_disk_changes_nothing(float_model, used, tmp_path, layout, caplog
         ):
             j4.save(model, folder, layout, overwrite=True)
         assert contents(tmp_path) == before
-    assert "Traceback" not in caplog.text
+    assert "Traceback" not in caplog.text and sys.unraisablehook is hook
 
 
 def test_what_a_killed_save_left_is_no_obstacle(float_model, tmp_path):

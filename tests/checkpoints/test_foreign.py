@@ -320,7 +320,7 @@ def test_bad_tensors_are_named(exported, layout, change, message):
 def test_a_pattern_that_never_ends_is_stopped(monkeypatch):
     monkeypatch.setattr(settings, "MOST_PATTERN_SECONDS", 0.05)
     with pytest.raises(ValueError, match="timed out"):
-        settings.Settings({}).starts(
+        settings.Settings({}).matches(
             r"(.*.*)*(.*)\1\2[A-Z]", "model.layers.10.self_attn.q_proj" * 2
         )
 

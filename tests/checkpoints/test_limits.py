@@ -93,7 +93,7 @@ def test_many_slow_patterns_share_one_time_limit(monkeypatch):
     rules = settings.Settings({"dynamic": {}})
     with pytest.raises(ValueError, match="timed out"):
         for _ in range(100_000):
-            rules.part("dynamic").starts(r"(.*)(.*)\1\2[A-Z]", "model.layers.10.self_attn.q_proj")
+            rules.part("dynamic").matches(r"(.*)(.*)\1\2[A-Z]", "model.layers.10.self_attn.q_proj")
 
 
 def test_a_header_that_claims_too_much(folder):

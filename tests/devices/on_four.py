@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import types
 import zlib
 
 import jax
@@ -199,8 +200,14 @@ def test_a_bad_weight_in_one_piece_is_named():
 @pytest.mark.parametrize("spec", [P(), P("data"), P(None, "model"), P("model", None, "data")])
 def test_pieces_give_the_checksum_of_the_whole(spec):
     whole = normal(4, 6, 10).astype(jnp.bfloat16)
-    share = checksums.share_of(jax.device_put(whole, NamedSharding(j4.make_mesh(2, 2), spec)))
-    assert checksums.joined([share], whole.nbytes) == zlib.crc32(whole.tobytes())
+    shards = jax.device_put(whole, NamedSharding(j4.make_mesh(2, 2), spec)).addressable_shards
+    total = 0
+    for process, shard in enumerate(shards):  # as if each device were a process
+        seen = types.SimpleNamespace(
+            shape=whole.shape, dtype=whole.dtype, addressable_shards=[shard]
+        )
+        total ^= checksums.share_of(seen, process)
+    assert total == zlib.crc32(whole.tobytes())
 
 
 def test_a_wrong_mesh_is_refused_before_anything_is_read():

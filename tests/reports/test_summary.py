@@ -96,6 +96,12 @@ def test_a_quantization_config_is_honoured(samples, tmp_path, name):
     assert j4.summary(tmp_path) == j4.summary(samples / name) == real
 
 
+def test_a_config_under_another_name_ignores_the_files_beside_it(float_folder, large):
+    shutil.copy(float_folder / "config.json", large / "tiny.json")
+    (large / "model.safetensors").write_text("not weights")
+    assert j4.summary(large / "tiny.json").parameters == j4.summary(float_folder).parameters
+
+
 def test_70b_from_its_config(large):
     fmt = j4.Format(group_size=128, symmetric=True)
     result = j4.summary(large / "config.json", format=fmt, context=8192, platform="gpu")

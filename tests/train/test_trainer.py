@@ -46,6 +46,22 @@ def test_any_tree_trains_and_its_base_stays(tree):
     chex.assert_trees_all_equal(tree, before)
 
 
+def test_a_batch_with_an_object_array_resumes_only_on_the_same_values(tree, tmp_path):
+    def fit(name, steps):
+        batch = {"rows": (X, Y), "names": np.array([name, None], object)}
+        trainer = Trainer(tree, optax.sgd(0.1), loss, checkpoint_dir=tmp_path)
+        trainer.fit([batch] * 2, steps=steps)
+        return trainer.history
+
+    def loss(tree, batch):
+        return squared_error(tree, batch["rows"])
+
+    fit("a", 1)
+    with pytest.raises(ValueError, match="read other batches"):
+        fit("b", 2)
+    assert fit("a", 2)[-1]["step"] == 2
+
+
 @pytest.mark.parametrize("edges", [(1, 100), (1, 1, 100)])
 def test_accumulation_is_weighted_and_a_partial_window_counts(tree, edges):
     def fit(batches, **options):

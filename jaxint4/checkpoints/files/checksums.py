@@ -1,78 +1,45 @@
-"""The CRC-32 of an array whose pieces lie in several processes, none of which sees it whole.
+"""The CRC-32 of an array, even one that is sharded over several processes.
 
-A CRC is a remainder of polynomials over GF(2), so it is linear: each run of bytes adds its own
-remainder, times a power of x for the bytes that follow it.
+A CRC is linear. So each process takes the CRC of the array with zeros in place of the other
+processes' shards, and the XOR of those is the CRC of the whole array.
 """
 
-import functools
-import math
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
-_POLYNOMIAL, _ONE, _ALL = 0xEDB88320, 1 << 31, 0xFFFFFFFF  # the highest bit is x^0
+_ONES = 0xFFFFFFFF
+_THREADS = 8
 
 
-def checksums(arrays: Sequence[Any]) -> list[int]:
+def checksums(arrays: Sequence[jax.Array | np.ndarray]) -> list[int]:
     """Returns what `zlib.crc32` gives for each array's bytes. Every process must call it."""
-    spread = [i for i, a in enumerate(arrays) if not getattr(a, "is_fully_addressable", True)]
+    spread = {i: x for i, x in enumerate(arrays) if not getattr(x, "is_fully_addressable", True)}
     found = {}
     if spread:
         from jax.experimental.multihost_utils import process_allgather
 
-        own = np.array([share_of(arrays[i]) for i in spread], np.uint32)
-        for i, shares in zip(spread, process_allgather(own).T, strict=True):
-            found[i] = joined(shares, arrays[i].nbytes)
-    return [found[i] if i in found else zlib.crc32(memory_of(a)) for i, a in enumerate(arrays)]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            own = list(pool.map(lambda x: share_of(x, jax.process_index()), spread.values()))
+        sums = np.bitwise_xor.reduce(process_allgather(np.array(own, np.uint32)))
+        found = dict(zip(spread, sums.tolist(), strict=True))
+    return [found[i] if i in found else zlib.crc32(memory_of(x)) for i, x in enumerate(arrays)]
 
 
-def share_of(array: Any) -> int:
-    """The remainder of the array with zeros in place of what other processes answer for."""
-    total = 0
+def share_of(array: Any, process: int) -> int:
+    """Returns one process's term of the XOR."""
+    padded = np.zeros(array.shape, array.dtype)  # pages that stay zero take no memory
     for shard in array.addressable_shards:
         if shard.replica_id == 0:
-            total ^= _remainder(np.asarray(shard.data), shard.index, array.shape)
-    return total
+            padded[shard.index] = shard.data
+    # CRC-32 inverts its register before and after. That must count once, so the others undo it.
+    undo = 0 if process == 0 else _ONES
+    return zlib.crc32(memory_of(padded), undo) ^ undo
 
 
-def joined(shares: Any, size: int) -> int:
-    """Returns the CRC-32 of `size` bytes from every process's share."""
-    return int(np.bitwise_xor.reduce(shares)) ^ _times(_ALL, _shift(size)) ^ _ALL
-
-
-def _remainder(piece: np.ndarray, index: tuple[slice, ...], shape: tuple[int, ...]) -> int:
-    cut = max((axis for axis, n in enumerate(shape) if piece.shape[axis] != n), default=0)
-    steps = [piece.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    corner = sum((at.start or 0) * step for at, step in zip(index, steps, strict=True))
-    total = end = 0
-    for at in np.ndindex(piece.shape[:cut]):
-        run = memory_of(piece[at])
-        last, end = (
-            end,
-            corner + sum(i * step for i, step in zip(at, steps, strict=False)) + len(run),
-        )
-        total = _times(total, _shift(end - last)) ^ zlib.crc32(run, _ALL) ^ _ALL
-    return _times(total, _shift(piece.itemsize * math.prod(shape) - end))
-
-
-def memory_of(array: Any) -> memoryview:
+def memory_of(array: jax.Array | np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-@functools.lru_cache(1024)
-def _shift(size: int) -> int:
-    """x^(8 size): what following bytes multiply a remainder by."""
-    if size < 2:
-        return _ONE >> 8 * size
-    half = _shift(size // 2)
-    return _times(_times(half, half), _shift(size % 2))
-
-
-def _times(a: int, b: int) -> int:
-    product = 0
-    for bit in range(32):
-        product ^= b if a & _ONE >> bit else 0
-        b = b >> 1 ^ (_POLYNOMIAL if b & 1 else 0)
-    return product

@@ -14,9 +14,9 @@ from jaxint4.models import files
 from jaxint4.models.files import Files, parse_json
 
 # Small files that hold other tools' settings.
-_MARKS = "adapter_config.json", "quant*_config.json"
-MOST_SETTINGS_BYTES, MOST_TABLE_BYTES = 16 << 20, 128 << 20
-_TABLES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", ".index.json"
+_OTHER_CONFIGS = "adapter_config.json", "quant*_config.json"
+MOST_SETTINGS_BYTES, MOST_LARGE_BYTES = 16 << 20, 128 << 20
+_LARGE_FILES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", ".index.json"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -46,12 +46,12 @@ class Source:
             _download(self.hub_id, patterns, self.revision)
 
     def has(self, name: str) -> bool:
-        """True of a broken link too, so that reading it fails and no setting is passed over."""
+        """Also true for a broken link, so that it fails when read and is not silently ignored."""
         return os.path.lexists(self.folder / name)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
         path = self.folder / name
-        limit = limit or (MOST_TABLE_BYTES if name.endswith(_TABLES) else MOST_SETTINGS_BYTES)
+        limit = limit or (MOST_LARGE_BYTES if name.endswith(_LARGE_FILES) else MOST_SETTINGS_BYTES)
         if not path.is_file():  # a pipe or a device would never end
             raise FileNotFoundError(f"{path} is missing, or is not a regular file.")
         if (size := path.stat().st_size) > limit:
@@ -83,7 +83,7 @@ def locate(
     *,
     tokenizer: bool = True,
 ) -> Source:
-    """Returns the checkpoint, with its small files and those in `patterns` at hand."""
+    """Finds a checkpoint. From the hub, it downloads the config, the tokenizer and `patterns`."""
     if isinstance(location, Source):
         location.fetch(patterns)
         return location
@@ -100,7 +100,7 @@ def locate(
     if not (isinstance(location, str) and HUB_ID.fullmatch(location)):
         raise FileNotFoundError(f"{path} is neither a folder nor a hub id such as owner/name.")
     names = files.PATTERNS if tokenizer else ["config.json"]
-    return Source(_download(location, [*names, *_MARKS, *patterns], revision), location)
+    return Source(_download(location, [*names, *_OTHER_CONFIGS, *patterns], revision), location)
 
 
 def _download(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:

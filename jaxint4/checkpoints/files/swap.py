@@ -1,7 +1,8 @@
-"""Exchanging some of a folder's entries for new ones: all of them, or none, even after a kill.
+"""Replacing some of a folder's entries atomically: all or none, even if the process is killed.
 
-The work lies in a hidden folder inside the target, which may be a mount point or someone's working
-directory. While its `old` exists and its `new` is not empty, an exchange has begun and not ended.
+The target may be a mount point or a working directory, so it cannot be renamed itself. Files are
+staged in a hidden folder inside it: `new` holds those to move in, and `old` those moved out. An
+exchange is unfinished while `old` exists and `new` is not empty.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ def staging(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def opened(folder: Path, wait: float = 0) -> Iterator[None]:
-    """Holds the folder's lock. Both before and after, it undoes whatever is unfinished."""
+    """Locks the folder, and rolls back any unfinished exchange on entry and on exit."""
     import filelock
 
     try:
@@ -45,9 +46,9 @@ def recover(folder: Path) -> None:
 
 
 def exchange(folder: Path, leaving: Sequence[str], coming: Sequence[str]) -> None:
-    """Call it inside `opened`. Each list ends with the name that marks a whole checkpoint.
+    """Call it inside `opened`. Each list ends with the name that marks a complete checkpoint.
 
-    The old mark leaves first and the new one comes last, so other tools load no mixture either.
+    The old marker moves out first and the new one in last, so no tool can load a mix of the two.
     """
     work, new, old = folder / WORK, staging(folder), folder / WORK / "old"
     for path, names in {work / "leaving": leaving, work / "coming": coming}.items():
@@ -72,7 +73,7 @@ def _is_half_done(folder: Path) -> bool:
 
 
 def _undo(folder: Path) -> None:
-    """A kill in here leaves a state that this undoes too."""
+    """Rolls back an unfinished exchange. It can be run again if it is itself killed."""
     work, new, old = folder / WORK, staging(folder), folder / WORK / "old"
     if _is_half_done(folder):
         for name in reversed(_names(work / "coming")):

@@ -78,7 +78,7 @@ class Tensors:
         return tensor
 
     def mapped(self, name: str) -> np.ndarray:
-        """The tensor where it lies in its file: copying a slice reads only the slice's pages."""
+        """Memory-maps a tensor, so that copying a slice reads only that slice's pages."""
         path, start, shape, _ = self._entries[name]
         return np.asarray(np.memmap(path, self.dtype(name), "r", start, shape))
 
@@ -89,9 +89,9 @@ class Tensors:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, fresh: int = 32 << 20) -> np.ndarray:
-    """From `fresh` bytes on, it takes new pages all at once. Smaller arrays reuse freed memory."""
+    """Like `np.empty`, but aligned. Arrays of `fresh` bytes or more get prefaulted pages."""
     size = math.prod(shape) * dtype.itemsize
-    if size >= fresh and sys.platform == "linux":  # NumPy's huge pages are slow to come by in a VM
+    if size >= fresh and sys.platform == "linux":  # NumPy's huge pages are slow to fault in a VM
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
         return np.frombuffer(pages, dtype).reshape(shape)
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -117,15 +117,15 @@ def find_shards(source: Source, single: str = SINGLE) -> list[Path]:
 
 
 def read_metadata(source: Source, single: str) -> dict[str, str]:
-    """The text that a checkpoint's first file holds beside its tensors."""
+    """Returns the metadata in the header of a checkpoint's first file."""
     path = find_shards(source, single)[0]
-    _read_header(path)  # which names any damage
+    _read_header(path)  # for its clearer errors
     with safetensors.safe_open(path, "numpy", backend="pread") as file:
         return file.metadata() or {}
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:
-    """The library checks a header. It does not tell where a tensor lies, or read into a buffer."""
+    """safetensors validates the header, but gives no offsets and cannot read into a buffer."""
     with path.open("rb") as file:
         if (start := file.read(8)) == b"version ":
             raise ValueError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")

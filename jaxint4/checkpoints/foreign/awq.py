@@ -34,15 +34,15 @@ def reader(settings: Settings) -> layout.Describe:
         settings.choice(key, [value], value)
     if settings.get("backend") == "llm-awq":
         raise ValueError(f"{settings.name} has backend='llm-awq', whose packing is not supported.")
-    head, is_left_out = settings.flag("lm_head"), settings.leaves_out("modules_to_not_convert")
+    head, is_skipped = settings.flag("lm_head"), settings.skip_list("modules_to_not_convert")
     is_symmetric = not settings.flag("zero_point", True)  # gptqmodel stores zero points even so
 
     def describe(layer: Matrix, tensors: Tensors | None) -> Stored | None:
         module, inputs, outputs = layer
         if not (is_linear(module) or (head and module == HEAD)):
             return None
-        own = gptq.own_settings(settings, module)
-        if not own or is_left_out(module, bool(tensors and f"{module}.qweight" in tensors)):
+        own = gptq.module_settings(settings, module)
+        if not own or is_skipped(module, bool(tensors and f"{module}.qweight" in tensors)):
             return None
         own.choice("bits", [4], 4)
         fmt = Format("int4", own.group_size(128))
@@ -86,7 +86,7 @@ def plan(layers: layout.Layers, floats: list[str], dtype: np.dtype) -> Export:
         "zero_point": True,
         "version": "gemm",
         "modules_to_not_convert": floats,
-    } | gptq.skipping(floats)
+    } | gptq.skip_rules(floats)
 
     def tensors(module: str) -> dict[str, Any]:
         groups = GroupScales.of(layers[module]).regrouped(size)

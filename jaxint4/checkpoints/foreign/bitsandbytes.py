@@ -1,4 +1,4 @@
-"""bitsandbytes: the matrix [outputs, inputs] as one run of nibbles, with a scale for each block."""
+"""bitsandbytes: the matrix [outputs, inputs] flattened to nibbles, with a scale for each block."""
 
 import functools
 import json
@@ -44,14 +44,14 @@ def reader(settings: Settings) -> layout.Describe:
     grid = settings.choice("bnb_4bit_quant_type", list(LEVELS), "fp4")
     storage = settings.choice("bnb_4bit_quant_storage", list(_STORAGE), "uint8")
     nested = settings.flag("bnb_4bit_use_double_quant")
-    is_left_out = settings.leaves_out("llm_int8_skip_modules")
+    is_skipped = settings.skip_list("llm_int8_skip_modules")
 
     def describe(layer: Matrix, tensors: Tensors | None) -> Stored | None:
         module = layer.module
         is_packed = bool(tensors and f"{module}.weight.absmax" in tensors)
         if not is_linear(module) and not (module == HEAD and is_packed):
             return None
-        if is_left_out(module, is_packed):
+        if is_skipped(module, is_packed):
             return None
         return _stored(layer, tensors, grid, storage, nested)
 
@@ -159,7 +159,7 @@ def plan(layers: layout.Layers, floats: list[str], dtype: np.dtype) -> Export:
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
         "bnb_4bit_quant_type": grid,
-        # Its second level has another grid than ours, so it would round the scales again.
+        # Its double quantization differs from ours, so it would round the scales again.
         "bnb_4bit_use_double_quant": False,
         "bnb_4bit_compute_dtype": dtype.name,
         "llm_int8_skip_modules": floats,

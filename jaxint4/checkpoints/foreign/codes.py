@@ -1,4 +1,4 @@
-"""Between a `QuantizedArray` and the plain matrices that other tools pack in their own ways."""
+"""Converting between a `QuantizedArray` and other tools' packed matrices."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from jaxint4.core.formats.packing import PANEL
 def split(words: Any, axis: int, shifts: Sequence[int]) -> Array:
     """Unpacks a matrix of 32-bit words along an axis, with field i at bit shifts[i]."""
     unsigned = lax.bitcast_convert_type(words, jnp.uint32)
-    fields = packing.split_words(unsigned, shifts, axis + 1, 32 // len(shifts))
+    fields = packing.split_words(unsigned, list(shifts), axis + 1, 32 // len(shifts))
     return lax.collapse(fields, axis, axis + 2)
 
 
@@ -27,9 +27,8 @@ def join(fields: Array, axis: int, shifts: Sequence[int]) -> Array:
     """The inverse of `split`, to int32. Zeros fill the last word."""
     fields = packing.pad_axis(fields, axis, len(shifts))
     fields = fields.reshape(*fields.shape[:axis], -1, len(shifts), *fields.shape[axis + 1 :])
-    return lax.bitcast_convert_type(
-        packing.join_words(fields, shifts, axis + 1, np.uint32), jnp.int32
-    )
+    words = packing.join_words(fields, list(shifts), axis + 1, np.uint32)
+    return lax.bitcast_convert_type(words, jnp.int32)
 
 
 def in_sequence(bits: int) -> range:
@@ -42,7 +41,7 @@ def from_inputs_first(words: Array, shifts: Sequence[int]) -> Array:
 
 
 def from_outputs_first(words: Array, shifts: Sequence[int]) -> Array:
-    """Words [outputs, n] -> codes [P, inputs, 64]. Each panel turns while it is in the cache."""
+    """Words [outputs, n] -> codes [P, inputs, 64]. Panels are transposed in the CPU cache."""
     return split(packing.pad_axis(words, 0, PANEL).reshape(-1, PANEL, words.shape[1]).mT, 1, shifts)
 
 
@@ -65,7 +64,7 @@ def assemble(
 
 
 def order_of(groups: np.ndarray | None, fmt: Format, name: str) -> np.ndarray | None:
-    """Takes each input's group, and returns the order that makes each group a run, if needed."""
+    """Turns `g_idx` into the permutation that makes groups contiguous; None if they are."""
     if groups is None:
         return None
     runs = np.arange(len(groups)) // fmt.group_length(len(groups))
@@ -103,7 +102,7 @@ class GroupScales:
         return cls(scales, zeros, weight.inputs, weight.format.group_length(weight.inputs))
 
     def regrouped(self, size: int | None) -> "GroupScales":
-        """The same values in smaller groups, each of which lies within one of these."""
+        """Splits each group into smaller ones, which repeat its scale and zero point."""
         length = min(size or self.inputs, self.inputs)
         if length == self.length:
             return self

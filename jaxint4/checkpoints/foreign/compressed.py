@@ -40,7 +40,7 @@ def reader(settings: Settings) -> layout.Describe:
         module = layer.module
         kind = "Embedding" if module.endswith(EMBEDDING) else "Linear"
         # The most specific target wins: a name, then a pattern, then a class.
-        targets = [module, *(x for x in patterns if settings.starts(x[3:], module)), kind]
+        targets = [module, *(x for x in patterns if settings.matches(x[3:], module)), kind]
         found = [schemes[target] for target in targets if target in schemes]
         return _stored(layer, *found[0]) if found and ignored.isdisjoint(targets) else None
 

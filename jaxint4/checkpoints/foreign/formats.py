@@ -90,7 +90,7 @@ def format_for_merge(layout: str, base: Model) -> Format | None:
 
 
 def fixes_scales(layout: str, base: Model) -> bool:
-    """Whether the layout holds the base only while neighbouring groups have equal scales."""
+    """Whether a merge must keep the scales, since the layout needs adjacent groups to share one."""
     formats = [leaf.value.format for leaf in named_leaves(base) if is_quantized(leaf.value)]
     block = bitsandbytes.BLOCKS[-1]
     return layout == "bitsandbytes" and any((f.group_size or block) < block for f in formats)

@@ -19,7 +19,7 @@ from jaxint4.core.formats.format import Format
 from jaxint4.models.names import HEAD, is_linear
 
 PER_LAYER = ("bits", "group_size", "sym", "desc_act")
-# How the codes were chosen, or which kernel another loader should take.
+# These change no weight: they record how it was calibrated, or choose another loader's kernel.
 IGNORED = """
     act_group_aware amp autoround_version backend batch_size block_name_to_quantize
     cache_block_outputs damp_auto_increment damp_percent dataset disable_exllama
@@ -52,18 +52,18 @@ def reader(settings: Settings) -> layout.Describe:
             (module.endswith(chosen) if chosen else is_linear(module)) or (head and module == HEAD)
         ):
             return None
-        own = own_settings(settings, module)
+        own = module_settings(settings, module)
         has_groups = bool(tensors and f"{module}.g_idx" in tensors)
         return _stored(layer, own, version, has_groups) if own else None
 
     return describe
 
 
-def own_settings(settings: Settings, module: str) -> Settings | None:
+def module_settings(settings: Settings, module: str) -> Settings | None:
     """Applies the first of gptqmodel's `dynamic` rules that matches. None leaves it float."""
     rules = settings.part("dynamic")
     for pattern in rules.values:
-        if settings.starts(pattern.removeprefix("-:").removeprefix("+:"), module):
+        if settings.matches(pattern.removeprefix("-:").removeprefix("+:"), module):
             if pattern.startswith("-:"):
                 return None
             rules.part(pattern).refuse_others([*PER_LAYER, *IGNORED])
@@ -71,8 +71,8 @@ def own_settings(settings: Settings, module: str) -> Settings | None:
     return settings
 
 
-def skipping(floats: list[str]) -> dict[str, Any]:
-    """The setting without which gptqmodel would give these layers random weights."""
+def skip_rules(floats: list[str]) -> dict[str, Any]:
+    """Tells gptqmodel that these layers are float, or it would give them random weights."""
     rules: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in floats if name != HEAD}
     return {"dynamic": rules} if rules else {}
 
@@ -95,7 +95,7 @@ def _stored(layer: Matrix, settings: Settings, version: str, has_groups: bool) -
         order = codes.order_of(found.get("g_idx"), fmt, f"{module}.g_idx")
         if order is not None and not act_order:
             raise ValueError(f"{module}.g_idx is shuffled, but the config has desc_act=False.")
-        # Version 1 took 1 from each field of a whole word, so a zero borrowed from its neighbour.
+        # Version 1 stores each zero point minus 1. It subtracted whole words, so fields borrow.
         zeros = found["qzeros"].view(np.uint32) + _ones(fmt) * np.uint32(version == "gptq")
         if fmt.symmetric and (zeros[:, : outputs // per_word] != _ones(fmt) * fmt.midpoint).any():
             raise ValueError(
@@ -142,9 +142,9 @@ def plan(layers: layout.Layers, floats: list[str], dtype: np.dtype) -> Export:
         # Readers disagree about a zero point of 0 in version 1, which only symmetric files lack.
         "checkpoint_format": "gptq" if symmetric else "gptq_v2",
     }
-    if not symmetric:  # under both its names, since its loss would move every weight, unnoticed
+    if not symmetric:  # under both keys: a reader that missed it would shift every weight
         settings["format"] = "gptq_v2"
-    if rules := skipping(floats):  # transformers reads only the list
+    if rules := skip_rules(floats):  # transformers reads only the list
         settings |= rules | {"modules_in_block_to_quantize": [list(layers)]}
 
     def tensors(module: str) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Layout(NamedTuple):
     group_sizes: tuple[int | None, ...]
     multiples: tuple[int, int]
     asymmetric: tuple[str, ...] = ()
-    levels: Mapping[str, tuple[float, ...]] | None = None
+    levels: Mapping[str, Any] | None = None
 
 
 def check_grids(layers: Layers, grids: tuple[str, ...], *, ordered: bool = False) -> None:
@@ -130,13 +130,13 @@ def is_per_channel(layers: Layers) -> bool:
 
 
 def is_symmetric(weights: Iterable[QuantizedArray]) -> bool:
-    """By value, since a symmetric model that passed through AWQ's layout has zero points."""
+    """Compares values, since AWQ's layout stores zero points even for symmetric weights."""
     offset = (w for w in weights if w.zeros is not None)
     return all((GroupScales.of(w).zeros == w.format.midpoint).all() for w in offset)
 
 
 def fused_name(module: str) -> str:
-    """Layers that vLLM joins into one matrix give the same name."""
+    """Returns the same name for layers that vLLM fuses into one matrix."""
     parent, _, name = module.rpartition(".")
     return f"{parent}.{JOINED_BY_SERVERS.get(name, name)}"
 

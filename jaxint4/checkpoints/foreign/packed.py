@@ -196,7 +196,7 @@ def _plan(model: Model, layout: str) -> Export:
 
 
 def fusion_cautions(layout: str, bits: dict[str, int]) -> list[str]:
-    """Takes the width of each module's weights."""
+    """Warns of layers that vLLM fuses but whose `bits`, given by module, differ."""
     odd = [module for module in bits if bits[module] != bits[fused_name(module)]]
     if not odd or layout == "bitsandbytes":
         return []

@@ -23,7 +23,7 @@ from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.core.trees.quantizing import dequantize
 from jaxint4.models.decoder import Model
 from jaxint4.models.files import RESCALED, parse_json
-from jaxint4.models.names import EMBEDDING, HEAD, TABLES, is_linear, module_name
+from jaxint4.models.names import EMBEDDING, HEAD, TABLES, is_linear, module_name, place_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "jaxint4-base"  # a subfolder, for a base that other tools can find nowhere else
@@ -36,8 +36,8 @@ _KNOWN = """
     bias init_lora_weights auto_mapping eva_config inference_mode megatron_core peft_version
     qalora_group_size runtime_config
 """.split()  # noqa: SIM905
-# The other ways to start an adapter, such as PiSSA and LoftQ, change its base as it loads.
-_PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
+# Other initializations, such as PiSSA and LoftQ, change the base as the adapter loads.
+_PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal"
 
 
 def is_adapter(source: Source) -> bool:
@@ -49,13 +49,13 @@ def read_settings(source: Source) -> Settings:
     settings.choice("peft_type", ["lora"])
     settings.choice("task_type", ["causal_lm"], "causal_lm")
     settings.choice("bias", ["none"], "none")
-    settings.choice("init_lora_weights", _PLAIN_STARTS, True)
+    settings.choice("init_lora_weights", _PLAIN_INITS, True)
     settings.refuse_others(_KNOWN)
     return settings
 
 
 def recorded_base(source: Source) -> Base | None:
-    """What an adapter that we wrote knows of its base. PEFT's own do not know their weights."""
+    """Returns the record of the base, which only adapters that we wrote have."""
     text = read_metadata(source, WEIGHTS).get(_RECORD)
     return None if text is None else Base.from_json(parse_json(text.encode(), WEIGHTS), source)
 
@@ -96,12 +96,12 @@ def check_not_rescaled(source: Source, settings: Settings, base: Source, model: 
 def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArray]:
     """Returns each adapted path's `LoraArray`, without its base."""
     weights = {x.names[0]: x.value for x in named_leaves(model.untied()) if x.value.ndim == 2}
-    paths = [path for path in weights if _is_target(settings, module_name(path))]
+    paths = [path for path in weights if _is_target(settings, path)]
     if not paths:
         raise ValueError(f"{CONFIG}'s target_modules match none of the model's layers.")
     ranks, wanted = {}, dict[str, Spec]()
     for path in paths:
-        rank = ranks[path] = _own(settings, path, "rank_pattern", "r").count("r", 8)
+        rank = ranks[path] = _module_settings(settings, path, "rank_pattern", "r").count("r", 8)
         rows, columns = weights[path].shape[:: -1 if path == HEAD else 1]
         first, second = _factor_names(path)
         wanted |= {first: ((rank, rows), FLOATS), second: ((columns, rank), FLOATS)}
@@ -118,7 +118,9 @@ def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArra
         a, b = map(jnp.asarray, (up, down) if path == HEAD else (down.T, up.T))
         for factor in (a, b):
             check_finite(f"The adapter of {path}", factor)
-        alpha = _own(settings, path, "alpha_pattern", "lora_alpha").number("lora_alpha", 8)
+        alpha = _module_settings(settings, path, "alpha_pattern", "lora_alpha").number(
+            "lora_alpha", 8
+        )
         scale = alpha / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
         adapters[path] = LoraArray(None, a, b, scale, dropout, a.dtype)  # type: ignore[arg-type]
     return adapters
@@ -129,11 +131,13 @@ def _factor_names(path: str) -> list[str]:
     return [f"{_PREFIX}{module_name(path)}.{form.format(letter)}" for letter in "AB"]
 
 
-def _is_target(settings: Settings, module: str) -> bool:
+def _is_target(settings: Settings, path: str) -> bool:
+    module = module_name(path)
+
     def among(key: str) -> bool:
         if isinstance(pattern := settings.get(key), str):
             is_all = pattern == "all-linear"
-            return is_linear(module) if is_all else settings.starts(rf"(?:{pattern})\Z", module)
+            return is_linear(module) if is_all else settings.matches(rf"(?:{pattern})\Z", module)
         return f".{module}".endswith(tuple(f".{name}" for name in settings.names(key)))
 
     if among("exclude_modules") or not among("target_modules"):
@@ -142,20 +146,20 @@ def _is_target(settings: Settings, module: str) -> bool:
     if layers == [] or isinstance(targets, str) or module in targets:
         return True
     indices = layers if isinstance(layers, list) else [layers]
-    return any(module.startswith(f"model.layers.{index}.") for index in indices)
+    return path not in TABLES and str(place_of(path)[0]) in map(str, indices)
 
 
-def _own(settings: Settings, path: str, patterns_key: str, key: str) -> Settings:
+def _module_settings(settings: Settings, path: str, patterns_key: str, key: str) -> Settings:
     """The settings for one module: the first pattern that matches the end of its name wins."""
     module = module_name(path)
     for pattern, value in settings.part(patterns_key).values.items():
-        if settings.starts(rf"(.*\.)?({pattern})$", module):
+        if settings.matches(rf"(.*\.)?({pattern})$", module):
             return Settings({key: value}, f"{CONFIG}'s {patterns_key}")
     return settings
 
 
 def _copies_of_tables(tensors: Tensors, weights: dict[str, Any]) -> set[str]:
-    """PEFT saves the base's tables beside an adapter on one. They must be the base's own."""
+    """PEFT saves a copy of an adapted embedding or head. It must equal the base's."""
     forms = "base_layer.weight", "weight"
     names = {f"{_PREFIX}{module_name(path)}.{form}": path for path in TABLES for form in forms}
     copies = {name for name in names if name in tensors}
@@ -186,7 +190,9 @@ def write(model: Model, folder: Path, base: Base) -> None:
     write_file(folder / WEIGHTS, tensors, {_RECORD: json.dumps(base.to_json())})
 
     ranks = {module_name(path): lora.rank for path, lora in adapters.items()}
-    alphas = {module_name(path): _tidy(lora.scale * lora.rank) for path, lora in adapters.items()}
+    alphas = {
+        module_name(path): _int_if_whole(lora.scale * lora.rank) for path, lora in adapters.items()
+    }
     rank, alpha = (collections.Counter(x.values()).most_common(1)[0][0] for x in (ranks, alphas))
     short = collections.Counter(module.rpartition(".")[2] for module in ranks)
     in_every_layer = set(short.values()) == {len(model.layers)}
@@ -209,5 +215,5 @@ def write(model: Model, folder: Path, base: Base) -> None:
     model.files.without("config.json").write(folder)
 
 
-def _tidy(number: float) -> float:
+def _int_if_whole(number: float) -> float:
     return round(number) if math.isclose(number, round(number), rel_tol=1e-12) else number

@@ -1,4 +1,4 @@
-"""Reading another tool's settings so that none that changes the output goes unseen."""
+"""Reading another tool's settings strictly, so that none is silently ignored."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 MOST_NAMES = 16_384
 MOST_PATTERN_SECONDS = 5.0
-# Compiling writes each counted repeat out, and has no time limit.
+# Compiling a pattern unrolls each counted repeat, and has no time limit.
 MOST_PATTERN_LENGTH, MOST_REPEATS = 4096, 1000
 _PLAIN = re.compile(r"[\w.]*")
 
@@ -20,7 +20,7 @@ class Settings:
     """A JSON object, and what to call it in an error. A null counts as absent.
 
     Attributes:
-        seconds: What is left for matching patterns, which the object's parts share.
+        seconds: The time left for matching regular expressions, shared with nested objects.
     """
 
     values: dict[str, Any]
@@ -55,7 +55,7 @@ class Settings:
         return value
 
     def number(self, key: str, default: float) -> float:
-        """A null is refused, since nothing in the tensors could show the default to be wrong."""
+        """Refuses a null, since no later check on the tensors could catch a wrong default."""
         if (
             type(value := self.values.get(key, default)) not in (int, float)
             or not abs(value) < 1e30
@@ -80,12 +80,12 @@ class Settings:
         return Settings(self.get(key, {}), f"{self.name}.{key}", self.seconds)
 
     def refuse_others(self, known: Collection[str]) -> None:
-        """Any other key must be off or empty. `known` are read, or never change the output."""
+        """Refuses any key outside `known` unless its value is false or empty."""
         if unknown := [key for key, value in self.values.items() if value and key not in known]:
             value = repr(self.values[unknown[0]])[:200]
             raise ValueError(f"{self.name} sets {unknown[0]}={value}, which is not supported.")
 
-    def starts(self, pattern: str, module: str) -> bool:
+    def matches(self, pattern: str, module: str) -> bool:
         """Whether one of the checkpoint's regular expressions matches the start of a name."""
         started = time.process_time()
         try:
@@ -100,8 +100,8 @@ class Settings:
         finally:
             self.seconds[0] -= time.process_time() - started
 
-    def leaves_out(self, key: str) -> Callable[[str, bool], bool]:
-        """Returns whether a list of modules to leave float covers one, given if that is packed.
+    def skip_list(self, key: str) -> Callable[[str, bool], bool]:
+        """Returns `is_skipped(module, is_packed)` for a list of modules to leave unquantized.
 
         Transformers 4 matched any part of a name and 5 matches either end. Where they differ, the
         files show which one wrote them.
@@ -112,7 +112,7 @@ class Settings:
         return lambda module, is_packed: (
             module.endswith(names)
             or module.startswith(parents)
-            or any(self.starts(rf"(?:{x})(?:(?<=\.)|(?=\.|$))", module) for x in patterns)
+            or any(self.matches(rf"(?:{x})(?:(?<=\.)|(?=\.|$))", module) for x in patterns)
             or (not is_packed and any(name in module for name in names))
         )
 
@@ -128,7 +128,7 @@ def _compiled(pattern: str) -> Any:
     if math.prod(max(1, int(n)) for n in re.findall(r"\{\s*(\d+)", pattern)) > MOST_REPEATS:
         raise ValueError(f"The pattern {pattern[:200]!r} has over {MOST_REPEATS} repeats.")
     try:
-        re.compile(pattern)  # as its writer did. `regex` has the time limit, and takes more syntax
+        re.compile(pattern)  # checks the syntax; `regex` accepts more, but has a time limit
         return regex.compile(pattern, cache_pattern=False)
     except (re.error, regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"The pattern {pattern[:200]!r} cannot be used: {error}.") from error

@@ -7,8 +7,6 @@ copy of the arrays, and trusts none of Orbax's own metadata.
 import contextlib
 import logging
 import math
-import os
-import re
 import sys
 import threading
 import zlib
@@ -21,6 +19,7 @@ import jax
 import numpy as np
 
 from jaxint4.checkpoints.files import checksums
+from jaxint4.checkpoints.files.shards import os_errors
 from jaxint4.checkpoints.files.tensors import aligned_empty
 from jaxint4.core.processes import is_leader
 
@@ -38,35 +37,29 @@ def write(folder: Path, arrays: list[Any]) -> None:
     saving.use_ocdbt = saving.use_zarr3 = True
     saving.use_compression = False  # it saves little here, and slows each load
     saving.storage_options.chunk_byte_size = _CHUNK_BYTES
-    try:
-        with context, _failing_once():
-            orbax.save(folder, arrays)
-    except ValueError as error:  # TensorStore's, for whatever the system refused
-        if not (code := re.search(r"OS error (\d+)|os_error_code='(\d+)", str(error))):
-            raise
-        number = int(code[1] or code[2])
-        raise OSError(number, os.strerror(number)) from error
+    with os_errors(ValueError), context, _without_repeated_errors():
+        orbax.save(folder, arrays)
     if is_leader():  # Orbax writes the absolute path here, and people publish checkpoints
         (folder / "commit_success.txt").write_text("Complete.\n")
 
 
 def read(
     folder: Path,
-    outlines: Sequence[jax.ShapeDtypeStruct],
+    abstract: Sequence[jax.ShapeDtypeStruct],
     sums: Sequence[int],
     progress: Callable[[int, int], None] | None = None,
 ) -> list[Any]:
-    """Returns NumPy's arrays; or if the outlines are on a mesh, reads this process's pieces."""
+    """Returns NumPy arrays, or JAX arrays if `abstract` has shardings. Checksums are verified."""
     import tensorstore as ts
 
-    _check_size(folder, sum(x.size * x.dtype.itemsize for x in outlines))
+    _check_size(folder, sum(x.size * x.dtype.itemsize for x in abstract))
     base = {"driver": "file", "path": f"{folder / 'state'}/"}
     # Without a cache, each array would decode the index of all the arrays again.
     cache = ts.Context({"cache_pool": {"total_bytes_limit": _INDEX_BYTES}})
     store = ts.KvStore.open({"driver": "ocdbt", "base": base}, context=cache).result()
 
     def opened(index: int) -> Any:
-        spec, wanted = {"driver": "zarr3", "fill_missing_data_reads": False}, outlines[index]
+        spec, wanted = {"driver": "zarr3", "fill_missing_data_reads": False}, abstract[index]
         found = ts.open(spec, kvstore=store / f"{index}/", read=True).result()
         chunk = math.prod(filter(None, found.chunk_layout.write_chunk.shape or ()))
         if (found.shape, found.dtype.numpy_dtype) != (wanted.shape, wanted.dtype):
@@ -75,25 +68,25 @@ def read(
             raise ValueError(f"array {index} claims chunks larger than itself.")
         return found
 
-    def in_memory(index: int) -> tuple[np.ndarray, int]:
-        array = aligned_empty(outlines[index].shape, outlines[index].dtype, fresh=1 << 20)
+    def read_whole(index: int) -> tuple[np.ndarray, int]:
+        array = aligned_empty(abstract[index].shape, abstract[index].dtype, fresh=1 << 20)
         ts.array(array, copy=False, write=True).write(opened(index)).result()
         return array, zlib.crc32(checksums.memory_of(array))
 
-    def in_pieces(index: int) -> tuple[Any, None]:
-        found, wanted = opened(index), outlines[index]
+    def read_shards(index: int) -> tuple[Any, None]:
+        found, wanted = opened(index), abstract[index]
         return jax.make_array_from_callback(
             wanted.shape, wanted.sharding, lambda at: found[at].read().result()
         ), None
 
-    on_mesh, arrays, found_sums = outlines[0].sharding is not None, [], []
+    on_mesh, arrays, found_sums = abstract[0].sharding is not None, [], []
     with ThreadPoolExecutor(_READERS) as pool:
-        indices = range(len(outlines))
-        for array, crc in map(in_pieces, indices) if on_mesh else pool.map(in_memory, indices):
+        indices = range(len(abstract))
+        for array, crc in map(read_shards, indices) if on_mesh else pool.map(read_whole, indices):
             arrays.append(array)
             found_sums.append(crc)
             if progress:
-                progress(len(arrays), len(outlines))
+                progress(len(arrays), len(abstract))
     for index, crc in enumerate(checksums.checksums(arrays) if on_mesh else found_sums):
         if crc != sums[index]:
             raise ValueError(f"array {index} does not match its checksum.")
@@ -101,17 +94,18 @@ def read(
 
 
 @contextlib.contextmanager
-def _failing_once() -> Iterator[None]:
-    """Orbax's threads log each failure that they raise, and write on after the first.
+def _without_repeated_errors() -> Iterator[None]:
+    """Keeps a failed save from printing many tracebacks besides the error that it raises.
 
-    TensorStore then prints a traceback for each write that finds its event loop closed.
+    Orbax's threads log each failure and keep writing, and TensorStore then reports each write
+    that finds its event loop closed.
     """
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def has_no_traceback(record: logging.LogRecord) -> bool:
         return not record.exc_info
 
     log, before, hook = logging.getLogger("absl"), set(threading.enumerate()), sys.unraisablehook
-    log.addFilter(is_news)
+    log.addFilter(has_no_traceback)
     sys.unraisablehook = lambda x: str(x.exc_value) == "Event loop is closed" or hook(x)
     try:
         yield
@@ -121,12 +115,12 @@ def _failing_once() -> Iterator[None]:
                 thread.join(_LAST_WRITE_SECONDS)
         raise
     finally:
-        log.removeFilter(is_news)
-    sys.unraisablehook = hook  # only on success, since those writes can end at any time
+        log.removeFilter(has_no_traceback)
+        sys.unraisablehook = hook
 
 
 def _check_size(folder: Path, wanted: int) -> None:
-    """Nothing is compressed, so no manifest can ask for more memory than its files have bytes."""
+    """Refuses a manifest that asks for more bytes than the files hold. Nothing is compressed."""
     paths = [path for path in folder.rglob("*") if not path.is_dir()]
     if odd := [path for path in paths if not path.is_file()]:
         raise ValueError(f"{odd[0]} is not a regular file.")

@@ -1,4 +1,4 @@
-"""Giving a loaded tree the caller's own classes, since a checkpoint never names any."""
+"""`load(like=...)`: restoring a tree's container classes, which a checkpoint does not store."""
 
 import dataclasses
 import statistics
@@ -39,7 +39,7 @@ def in_containers(tree: Any, like: Any) -> Any:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    """What `partition` leaves of a weight has no shape, and counts as a number does."""
+    """Numbers, and the placeholders that `partition` leaves, count as scalars."""
     return getattr(value, "shape", ())
 
 

@@ -65,7 +65,7 @@ class Manifest:
 
 
 def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None:
-    """Writes the oldest version that holds the tree, and no older than `version`."""
+    """Writes the oldest checkpoint version that can hold the tree, but at least `version`."""
     if isinstance(tree, Model):
         if is_leader():
             tree.files.write(folder)
@@ -78,7 +78,7 @@ def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None
     described = structure.describe(tree, arrays)
     if not arrays:
         raise ValueError("There is nothing to save: the tree holds no arrays.")
-    if jax.process_count() > 1:  # Orbax takes what each process holds for itself only as NumPy's
+    if jax.process_count() > 1:  # Orbax accepts process-local arrays only as NumPy arrays
         arrays = [np.asarray(a) if getattr(a, "is_fully_addressable", True) else a for a in arrays]
     sums = zip(arrays, checksums(arrays), strict=True)
     manifest = Manifest(kind, dtype, described, [(a.shape, a.dtype.name, crc) for a, crc in sums])
@@ -142,7 +142,7 @@ def read_abstract(source: Source, manifest: Manifest) -> Any:
 def read_tree(
     source: Source, manifest: Manifest, mesh: Mesh | None = None, progress: OnProgress = None
 ) -> Any:
-    read_abstract(source, manifest)  # which finds most damage before any array is fetched
+    read_abstract(source, manifest)  # finds most damage before any array is fetched
     source.fetch([f"{ARRAYS}/*"])
     with _explained(f"{source} is truncated or damaged"):
         wanted = manifest.abstract_arrays() if mesh is None else _sharded_arrays(manifest, mesh)
@@ -159,7 +159,7 @@ def raw_bytes(array: Any) -> np.ndarray:
 
 
 def _sharded_arrays(manifest: Manifest, mesh: Mesh) -> list[Any]:
-    """The arrays' abstract_arrays, cut as `shard` would cut them."""
+    """Returns the abstract arrays, with the shardings that `shard` would give them."""
     arrays = manifest.abstract_arrays()
     tree = structure.rebuild(manifest.tree, arrays)
     placed = map_weights(lambda n, w: place_weight(n, w, mesh, layout=default_layout()), tree)
@@ -170,7 +170,7 @@ def _sharded_arrays(manifest: Manifest, mesh: Mesh) -> list[Any]:
 
 @contextlib.contextmanager
 def _explained(what: str) -> Iterator[None]:
-    """JSON of the wrong form fails in many ways, and TensorStore's reasons run to pages."""
+    """Turns the many errors of malformed JSON, and TensorStore's long ones, into one line."""
     try:
         yield
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:

@@ -26,7 +26,7 @@ _SCALARS = (type(None), bool, int, float, str)
 def describe(tree: Any, arrays: list[Any]) -> Any:
     """Returns JSON for a tree, and moves its arrays to `arrays`.
 
-    Containers other than lists and tuples become dicts, so that reading builds no foreign class.
+    Containers other than lists and tuples become dicts, so that loading runs no user class.
     """
     shared: dict[int, tuple[Any, Any]] = {}  # a variable that layers share is stored once
 
@@ -79,10 +79,10 @@ def describe_format(fmt: Format) -> dict[str, Any]:
 def rebuild(tree: Any, arrays: list[Any]) -> Any:
     """The inverse of `describe`. Quantized weights come back packed for the default device.
 
-    Given `jax.ShapeDtypeStruct`s, it returns an outline of the tree as it is stored. An entry that
-    it does not know in full is a ValueError.
+    Given `jax.ShapeDtypeStruct`s, it returns an abstract tree, packed as it is stored. An entry
+    with an unknown field is a ValueError.
     """
-    is_outline = any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays[:1])
+    is_abstract = any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays[:1])
 
     def visit(node: Any, *path: Any) -> Any:
         if len(path) > MOST_DEPTH:
@@ -106,7 +106,7 @@ def rebuild(tree: Any, arrays: list[Any]) -> Any:
                 return LoraArray(base, a, b, scale, dropout, _float_type(node["dtype"]), key)
             case {"key": {"array": _} | {"empty": _} as data, "impl": str(impl)}, 2:
                 data = visit(data, *path)
-                return data if is_outline else jax.random.wrap_key_data(data, impl=impl)
+                return data if is_abstract else jax.random.wrap_key_data(data, impl=impl)
             case {"empty": [*shape], "dtype": dtype}, 2 if 0 in shape:
                 return jnp.zeros(shape, number_type(dtype))
             case ({"list": [*children]} | {"tuple": [*children]}, 1):
@@ -122,7 +122,7 @@ def rebuild(tree: Any, arrays: list[Any]) -> Any:
 
 
 def keys_in(described: Any) -> Iterator[str]:
-    """Every key of the JSON. A tree's own keys are not among them, since those lie in lists."""
+    """Yields every key in the JSON. The saved tree's own keys are list items, so not those."""
     waiting = [described]
     while waiting:
         if isinstance(node := waiting.pop(), dict):
@@ -149,7 +149,7 @@ def _is_number(dtype: Any) -> bool:
 
 
 def _suits_a_device(array: Any) -> bool:
-    """64-bit arrays stay NumPy's unless JAX has those types on, since it would narrow them."""
+    """64-bit arrays stay in NumPy unless `jax_enable_x64` is on, since JAX would narrow them."""
     return (
         isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     )
@@ -187,7 +187,7 @@ def _quantized(node: dict[str, Any], leaves: dict[str, Any], name: str) -> Quant
 
 
 def _with_meta_type(weight: QuantizedArray, dtype: type) -> QuantizedArray:
-    """Files give the bits of a meta-scale the type float32, and memory gives them int32."""
+    """Bit-casts the meta-scales, which are float32 in files and int32 in memory."""
     meta: Any = weight.meta_scales
     if str(getattr(meta, "dtype", None)) not in ("float32", "int32"):
         return weight

@@ -44,7 +44,7 @@ class Summary:
     Attributes:
         cache_bytes: What generation allocates for the context and batch asked about, if any.
         slow_paths: Why any layer runs without its fused kernel.
-        platform: What the kernels and the padding are for.
+        platform: The platform that the kernels and padding were chosen for.
         attention: For a language model, the kernels that run it in one step of decoding.
     """
 
@@ -150,7 +150,7 @@ def summary(
 def _of_tree(tree: Any, rows: int, optimizer: Any, fn: Any, args: Any) -> Summary:
     weights, usages = _weights(tree), dict[str, Usage]()
     if fn or as_arguments(args):
-        # Under a trace, so that shapes pass for arrays.
+        # Traced, so that abstract arrays work too.
         jax.eval_shape(lambda p: usages.update(traced_axes(p.unpack(), fn, args) or {}), pack(tree))
         choices = dict.fromkeys(usages, kernels.FLOAT) | kernels.in_function(fn, tree, args)
     else:

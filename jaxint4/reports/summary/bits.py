@@ -11,10 +11,10 @@ from jaxint4.core.formats.format import SCALES_PER_BLOCK, Format
 
 
 class Bits(NamedTuple):
-    """Bits per weight, which add up to all that is held.
+    """Bits per weight, by what they store. The sum is the weight's whole size.
 
     Attributes:
-        codes: Or the floats of a weight that is not quantized.
+        codes: The quantized values, or the floats of a weight that is not quantized.
         inputs: What is kept for each input: act-order's permutation, and smoothing.
     """
 
@@ -28,7 +28,7 @@ class Bits(NamedTuple):
 
 
 def nbytes(tree: Any) -> int:
-    """The bytes of all its arrays, or of those that its shapes stand for."""
+    """Returns the bytes in a tree of real or abstract arrays."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 

@@ -21,7 +21,7 @@ class Cache:
 
     Attributes:
         context: The tokens in each of `batch` sequences; None if no context was asked about.
-        by_type: For each type of cache, its bytes at a range of contexts, that one among them.
+        by_type: For each type of cache, its bytes at several context lengths, including `context`.
     """
 
     dtype: str
@@ -37,7 +37,7 @@ class Budget:
 
     Attributes:
         weights: All but the embeddings and the adapters.
-        embeddings: The output head too.
+        embeddings: The embedding and the output head.
         gradients: Of the adapters.
         optimizer: Its state for the adapters.
         inference: Weights, embeddings, adapters and any cache.

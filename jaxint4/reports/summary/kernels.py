@@ -1,4 +1,4 @@
-"""Which kernel each weight will meet."""
+"""Which kernel each weight runs on."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ _LOOKUP = Choice("lookup", "only the rows of the tokens are read")
 
 
 def in_model(matrices: Mapping[str, Any], dtype: np.dtype, rows: int) -> dict[str, Choice]:
-    """For one step of decoding."""
+    """Returns each matrix's kernel in one step of decoding."""
     linear, head = (
         once_per_shape(functools.partial(_explain, rows, dtype, transpose))
         for transpose in (False, True)
@@ -34,7 +34,7 @@ def in_model(matrices: Mapping[str, Any], dtype: np.dtype, rows: int) -> dict[st
 
 
 def in_attention(model: Model, rows: int, cache: str | None) -> tuple[Choice, ...]:
-    """For one step of decoding. Layers that get the same choice are listed once."""
+    """Returns the distinct attention kernels in one step of decoding."""
     stages = (stage for block in model.config.blocks for stage in block)
     configs = dict.fromkeys(x.attention for x in stages if isinstance(x, SelfAttention))
     choices = (attention.explain(x, rows, model.dtype, cache or model.dtype) for x in configs)
@@ -42,7 +42,7 @@ def in_attention(model: Model, rows: int, cache: str | None) -> tuple[Choice, ..
 
 
 def in_matmul(matrices: Mapping[str, Any], rows: int) -> dict[str, Choice]:
-    """For each quantized matrix, were it given to `matmul`. The tree's own code may differ."""
+    """Returns the kernel that `matmul` would choose for each quantized matrix."""
     choose = once_per_shape(lambda w: _explain(rows, w.dtype, w.in_axes == (1,), w))
     return {
         name: _LOOKUP if is_table(name) else choose(base)
@@ -53,18 +53,16 @@ def in_matmul(matrices: Mapping[str, Any], rows: int) -> dict[str, Choice]:
 
 
 def in_function(fn: Callable[..., Any], tree: Any, args: Any) -> dict[str, Choice]:
-    """For `fuse(fn)`. Of a weight's several uses, the slowest kind stands for it."""
+    """Returns the kernels of `fuse(fn)`. A weight with several uses shows the slowest."""
     from jaxint4.ops.fuse import weight_uses
 
-    def telling(uses: list[Any]) -> Choice:
+    def slowest(uses: list[Any]) -> Choice:
         use = max(uses, key=lambda use: (not use.fused, use.kind != "lookup", use.rows))
-        return (
-            dataclasses.replace(use.choice, implementation="lookup")
-            if use.kind == "lookup"
-            else use.choice
-        )
+        if use.kind == "lookup":
+            return dataclasses.replace(use.choice, implementation="lookup")
+        return use.choice
 
-    return {name: telling(uses) for name, uses in weight_uses(tree, fn, args).items() if uses}
+    return {name: slowest(uses) for name, uses in weight_uses(tree, fn, args).items() if uses}
 
 
 def _explain(rows: int, dtype: np.dtype, transpose: bool, weight: Any) -> Choice:

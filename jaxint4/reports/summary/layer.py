@@ -17,12 +17,12 @@ class Layer:
     """One weight with two or more axes.
 
     Attributes:
-        bits: Per weight, with scales, zero points and any adapter. Padding aside.
-        nbytes: All that is held.
-        kernel: What multiplies it; "lookup" for an embedding, and "-" where nothing is known to.
+        bits: Per weight, with scales, zero points and any adapter, but not padding.
+        nbytes: The memory that it takes, padding included.
+        kernel: What multiplies it; "lookup" for an embedding, and "-" if unknown.
         reason: What that kernel does here, or what kept the fused one from running.
         split: Where the bits go, with the padding.
-        inputs: How many one output sums over, in a linear layer; None in any other weight.
+        inputs: A linear layer's input features; None for any other weight.
     """
 
     name: str

@@ -12,7 +12,7 @@ Platform = Literal["cpu", "gpu", "tpu"]
 
 
 def as_if_on(platform: Platform | None) -> contextlib.AbstractContextManager[Any]:
-    """Inside, shapes and choices of kernel are the platform's: an H100's or a v5e's if absent."""
+    """Packs weights and chooses kernels for a platform. An absent one is an H100 or a TPU v5e."""
     if platform not in (None, *get_args(Platform)):
         raise ValueError(f"platform must be one of {get_args(Platform)}, got {platform!r}.")
     if platform in (None, default_platform()):

@@ -10,11 +10,11 @@ from jaxint4.reports.summary.budget import Budget
 from jaxint4.reports.summary.layer import Layer
 from jaxint4.reports.text import printable, size, table
 
-_MOST_ROWS = 40  # before layers that are alike share one
+_MOST_ROWS = 40  # in a longer table, identical layers share a row
 
 
 class Place(NamedTuple):
-    """A name, cut around its first number, which is usually its depth."""
+    """A name split at its first number, which is usually the block's index."""
 
     before: str
     number: int | None
@@ -27,7 +27,7 @@ def place_of(name: str) -> Place:
 
 
 def layer_rows(layers: tuple[Layer, ...], every_layer: bool = False) -> list[tuple[Layer, int]]:
-    """Returns layers, each renamed to cover all that are like it, with the count of those."""
+    """Groups layers that differ only in their index. Returns a row and a count for each group."""
     if every_layer or len(layers) <= _MOST_ROWS:
         return [(layer, 1) for layer in layers]
     alike: dict[tuple[Place, Layer], list[Layer]] = {}
@@ -96,7 +96,7 @@ def budget_text(budget: Budget, platform: str) -> str:
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    """Spells out runs of numbers by their ends.
+    """Abbreviates consecutive numbers as ranges.
 
     Example:
         >>> _ranges([5, 0, 1, 2])

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxint4.train.by_layer import in_pieces
+from jaxint4.train.by_layer import jit_by_layer
 
 OPTIMIZERS = {
     "clipped": optax.chain(
@@ -46,7 +46,7 @@ def test_any_optimizer_steps_as_under_jit(name):
         return now
 
     step = stepper(OPTIMIZERS[name])
-    chex.assert_trees_all_close(run(in_pieces(step, donate=True)), run(jax.jit(step)), atol=1e-6)
+    chex.assert_trees_all_close(run(jit_by_layer(step, donate=True)), run(jax.jit(step)), atol=1e-6)
 
 
 def test_more_layers_compile_nothing_more(caplog):
@@ -54,7 +54,7 @@ def test_more_layers_compile_nothing_more(caplog):
         operands = layers(count), layers(count), OPTIMIZERS["clipped"].init(layers(count))
         caplog.clear()
         with jax.log_compiles():
-            in_pieces(stepper(OPTIMIZERS["clipped"]))(*operands)
+            jit_by_layer(stepper(OPTIMIZERS["clipped"]))(*operands)
         return caplog.text.count("Compiling")
 
     assert 1 < compilations(12) == compilations(2) < 6
