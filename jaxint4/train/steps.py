@@ -105,7 +105,7 @@ class Steps:
             for updates in range(1, _MAX_PROBE_UPDATES):
                 gradient = gradients[min(updates, len(gradients)) - 1]
                 trained = self._run_update(filled(gradient), trained, 1.0, 1.0)
-                change = self._add(trained[0], filled(-weight)) if weight else trained[0]
+                change = jax.tree.map(lambda x: x - weight, trained[0]) if weight else trained[0]
                 size = float(self._norm(change)) / math.sqrt(optax.tree.size(like))
                 # optax.MultiSteps moves nothing until it has gathered all its gradients.
                 if updates >= len(gradients) and (size or not gradient):
