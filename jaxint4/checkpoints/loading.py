@@ -1,7 +1,6 @@
 """`load`, which detects a checkpoint's layout from its files."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,11 +16,12 @@ from jaxint4.checkpoints.files.source import Source, locate
 from jaxint4.checkpoints.foreign import packed, peft
 from jaxint4.checkpoints.native import store as native
 from jaxint4.checkpoints.native.containers import Shapes, check_shapes, in_containers
-from jaxint4.checkpoints.native.store import DTYPES, OnProgress
+from jaxint4.checkpoints.native.store import DTYPES
 from jaxint4.checkpoints.weights import convert, prepare
 from jaxint4.core.checks import Location
 from jaxint4.core.formats.format import Format
 from jaxint4.core.paths import Patterns, select
+from jaxint4.core.progress import Progress
 from jaxint4.core.trees.meshes import check_mesh, place_weight, shard, warn_of_copies
 from jaxint4.core.trees.quantizing import quantize
 from jaxint4.data.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ def load(
     skip: Patterns = (),
     head_format: Format | None = None,
     like: Any = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Any:
     """Returns the model, or the plain tree, in a folder or a hub repository.
 
@@ -109,7 +109,7 @@ def _load_model(
     mesh: Mesh | None = None,
     skip: Patterns = (),
     head_format: Format | None = None,
-    progress: OnProgress = None,
+    progress: Progress | None = None,
     abstract: bool = False,
 ) -> Model:
     files, manifest = source.files(), native.find_manifest(source)
@@ -149,7 +149,7 @@ def is_adapter(source: Source) -> bool:
 
 
 def load_base(
-    source: Source, fmt: Format | None, mesh: Mesh | None = None, progress: OnProgress = None
+    source: Source, fmt: Format | None, mesh: Mesh | None = None, progress: Progress | None = None
 ) -> Model:
     """Returns a model to put adapters on, quantized to `fmt` unless it is quantized already."""
     source.fetch(_METADATA)
@@ -168,7 +168,7 @@ def _load_adapted(
     dtype: np.dtype | None,
     fmt: Format | None,
     mesh: Mesh | None,
-    progress: OnProgress,
+    progress: Progress | None,
 ) -> Model:
     """Loads a native or PEFT adapter onto its base. If it records a base, any other is refused."""
     if settings := peft.read_settings(folder) if peft.is_adapter(folder) else None:
@@ -250,7 +250,7 @@ def _open_native(
     manifest: native.Manifest,
     shapes: Shapes,
     mesh: Mesh | None,
-    progress: OnProgress,
+    progress: Progress | None,
     abstract: bool,
 ) -> packed.Reader:
     weights = native.read_abstract(source, manifest)

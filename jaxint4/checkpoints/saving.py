@@ -107,9 +107,8 @@ def _write_peft(model: Model, staging: Path, folder: Path, base: Source | None) 
     peft.adapters_of(model)
     if base is None:
         bare = without_lora(model)
-        layout = min(
-            packed.holders(bare), key=lambda name: name != "compressed-tensors", default="dense"
-        )
+        holders = list(packed.holders(bare)) or ["dense"]
+        layout = "compressed-tensors" if "compressed-tensors" in holders else holders[0]
         (staging / peft.BASE).mkdir()
         notes = _write(bare, staging / peft.BASE, layout)
         fmt = bases.kernel_format(model)

@@ -69,9 +69,8 @@ class Loop:
 
     def _validate(self, state: State) -> None:
         if self.held_out is not None and "held_out_loss" not in state.history[-1]:
-            state.history[-1]["held_out_loss"] = weighted_mean(
-                self.steps.scores(state, self.held_out)
-            )
+            scores = self.steps.scores(state, self.held_out)
+            state.history[-1]["held_out_loss"] = weighted_mean(scores)
             self.show(state.history[-1])
             if self.folder:
                 self.folder.write_metrics(state.history)

@@ -48,8 +48,8 @@ class Steps:
     def first_state(self) -> State:
         # Copies, since steps overwrite them in place.
         trainable = on_mesh.replicate(jax.tree.map(jnp.copy, self._objective.start), self._mesh)
-        optimizer_state = jax.tree.map(jnp.array, self._optimizer.init(trainable))
-        return State(trainable, on_mesh.replicate(optimizer_state, self._mesh))
+        opt_state = jax.tree.map(jnp.array, self._optimizer.init(trainable))
+        return State(trainable, on_mesh.replicate(opt_state, self._mesh))
 
     def accumulate(self, state: State, window: tuple[Any, ...]) -> Gradients:
         total, scores, carried = None, [], state.carried
@@ -124,13 +124,11 @@ class Steps:
         return jax.block_until_ready(jax.device_put(trained, placed) if placed else trained)
 
     def _update_fn(
-        self, total: Any, trainable: Any, optimizer_state: Any, weight: Array, loss: Array
+        self, total: Any, trainable: Any, opt_state: Any, weight: Array, loss: Array
     ) -> Any:
         gradient = jax.tree.map(lambda g: g / weight, total)
-        updates, optimizer_state = self._optimizer.update(
-            gradient, optimizer_state, trainable, value=loss
-        )
-        return optax.apply_updates(trainable, updates), optimizer_state
+        updates, opt_state = self._optimizer.update(gradient, opt_state, trainable, value=loss)
+        return optax.apply_updates(trainable, updates), opt_state
 
 
 def _add(total: Any, more: Any) -> Any:

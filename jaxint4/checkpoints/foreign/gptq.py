@@ -48,9 +48,8 @@ def reader(settings: Settings) -> layout.Describe:
 
     def describe(layer: Matrix, tensors: Tensors | None) -> Stored | None:
         module = layer.module
-        if not (
-            (module.endswith(chosen) if chosen else is_linear(module)) or (head and module == HEAD)
-        ):
+        is_chosen = module.endswith(chosen) if chosen else is_linear(module)
+        if not (is_chosen or (head and module == HEAD)):
             return None
         own = module_settings(settings, module)
         has_groups = bool(tensors and f"{module}.g_idx" in tensors)

@@ -56,10 +56,8 @@ class Settings:
 
     def number(self, key: str, default: float) -> float:
         """Refuses a null, since no later check on the tensors could catch a wrong default."""
-        if (
-            type(value := self.values.get(key, default)) not in (int, float)
-            or not abs(value) < 1e30
-        ):
+        value = self.values.get(key, default)
+        if type(value) not in (int, float) or not abs(value) < 1e30:
             raise ValueError(f"{self.name} needs {key} to be a number, got {value!r}.")
         return float(value)
 

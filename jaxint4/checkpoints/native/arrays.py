@@ -10,7 +10,7 @@ import math
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from jaxint4.checkpoints.files import checksums
 from jaxint4.checkpoints.files.shards import os_errors
 from jaxint4.checkpoints.files.tensors import aligned_empty
 from jaxint4.core.processes import is_leader
+from jaxint4.core.progress import Progress
 
 _CHUNK_BYTES = 8 << 20  # a chunk is read whole, however little of it a process wants
 _INDEX_BYTES = 1 << 30
@@ -47,7 +48,7 @@ def read(
     folder: Path,
     abstract: Sequence[jax.ShapeDtypeStruct],
     sums: Sequence[int],
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> list[Any]:
     """Returns NumPy arrays, or JAX arrays if `abstract` has shardings. Checksums are verified."""
     import tensorstore as ts

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from jaxint4.checkpoints.native import structure
 from jaxint4.core.arrays.sharding import place, to_host
 from jaxint4.core.formats.packing import default_layout
 from jaxint4.core.processes import is_leader
+from jaxint4.core.progress import Progress
 from jaxint4.core.trees.leaves import map_weights, named_leaves
 from jaxint4.core.trees.meshes import place_weight
 from jaxint4.core.version import __version__
@@ -33,8 +34,6 @@ _JSON_DEPTH = 4 * structure.MOST_DEPTH  # a dict takes three levels
 DTYPES = ("float32", "bfloat16", "float16")
 _KINDS = "model", "tree", "adapter"
 _ABOUT = "layout", "version", "library_version", "checksum"
-
-OnProgress = Callable[[int, int], None] | None  # takes the count done, and the total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,14 +65,13 @@ class Manifest:
 
 def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None:
     """Writes the oldest checkpoint version that can hold the tree, but at least `version`."""
+    dtype = None
     if isinstance(tree, Model):
         if is_leader():
             tree.files.write(folder)
         chosen = tree.dtype != default_dtype(tree.weight_dtype)
         kind, dtype = "model", tree.dtype.name if chosen else None
         tree = {leaf.names[0]: leaf.value for leaf in named_leaves(tree)}
-    else:
-        dtype = None
     arrays: list[Any] = []
     described = structure.describe(tree, arrays)
     if not arrays:
@@ -140,7 +138,7 @@ def read_abstract(source: Source, manifest: Manifest) -> Any:
 
 
 def read_tree(
-    source: Source, manifest: Manifest, mesh: Mesh | None = None, progress: OnProgress = None
+    source: Source, manifest: Manifest, mesh: Mesh | None = None, progress: Progress | None = None
 ) -> Any:
     read_abstract(source, manifest)  # finds most damage before any array is fetched
     source.fetch([f"{ARRAYS}/*"])
