@@ -1,6 +1,5 @@
 """The float layout that transformers reads and writes."""
 
-import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -8,35 +7,24 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
-from jaxint4.checkpoints import sharded
 from jaxint4.checkpoints.files.shards import write_tensors
 from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors
 from jaxint4.core.arrays.quantized import is_quantized
-from jaxint4.core.formats.format import Format
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.core.trees.quantizing import dequantize
 from jaxint4.models.decoder import Model
 from jaxint4.models.families import parse_config
 from jaxint4.models.files import Files
-from jaxint4.models.names import (
-    EMBEDDING,
-    HEAD,
-    module_name,
-    tensor_name,
-)
-
-# Takes a path, and optionally the format that a float weight will be given.
-Reader = Callable[..., Any]
+from jaxint4.models.names import EMBEDDING, HEAD, module_name, tensor_name
 
 
 def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
-    """Returns the tensors, and the files with a config that says truly whether the head is tied.
+    """Opens the tensors, and corrects `tie_word_embeddings` in the config if they contradict it.
 
-    Like transformers, it takes a tied table under either name, and unties two that differ.
+    As in transformers, tied embeddings may have either name, and are untied if the two differ.
     """
     tensors, head, embedding = Tensors(source), *map(tensor_name, (HEAD, EMBEDDING))
     stored = [name for name in tensors.shapes() if name.startswith(f"{HEAD}.")]
@@ -56,26 +44,11 @@ def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
     return tensors, files
 
 
-def open_weights(
-    tensors: Tensors, source: Source, shapes: dict[str, tuple[int, ...]], mesh: Mesh | None = None
-) -> Reader:
-    """Checks the files against the shape wanted at each path, and returns a reader of paths."""
-    check_tensors(tensors, source, specs(shapes))
-    return functools.partial(read, tensors, mesh)
-
-
 def specs(shapes: dict[str, tuple[int, ...]]) -> dict[str, Spec]:
     return {
         tensor_name(path): (shape[::-1] if path.endswith("kernel") else shape, FLOATS)
         for path, shape in shapes.items()
     }
-
-
-def read(tensors: Tensors, mesh: Mesh | None, path: str, fmt: Format | None = None) -> Any:
-    if mesh:
-        return sharded.read_floats(tensors, path, fmt, mesh)
-    tensor = tensors[tensor_name(path)]
-    return tensor.T if path.endswith("kernel") else tensor
 
 
 def check_tensors(
@@ -89,7 +62,7 @@ def check_tensors(
     """Refuses files whose headers differ from what is wanted.
 
     Args:
-        reasons: By tensor, the settings that its shape follows from.
+        reasons: For an error message: the settings that each tensor's shape follows from.
         unused: Further tensors that the files may hold.
     """
     found = tensors.shapes()
@@ -116,7 +89,7 @@ def check_tensors(
 
 
 def float_type(model: Model) -> np.dtype:
-    """The type that holds all of a model's matrices."""
+    """Returns the narrowest type that holds all of a model's matrices."""
     return jnp.result_type(*{x.value.dtype for x in named_leaves(model) if x.value.ndim == 2})
 
 
@@ -130,7 +103,7 @@ def write(
 
     Args:
         quantization: For config.json, if the quantized layers are to stay packed.
-        packed: Then gives each such module's tensors.
+        packed: Returns the tensors of such a layer, given its module's name.
     """
 
     def tensors() -> Iterator[tuple[str, Any]]:

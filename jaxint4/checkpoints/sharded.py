@@ -19,13 +19,13 @@ from jaxint4.models.names import tensor_name
 
 
 class Piece(NamedTuple):
-    """One of a matrix's equal parts: for each side, which share it has, and of how many."""
+    """One shard of a matrix, as (index, number of shards) along its inputs and its outputs."""
 
     inputs: tuple[int, int] = (0, 1)
     outputs: tuple[int, int] = (0, 1)
 
     def of(self, array: Any, inputs: int) -> Any:
-        """Cuts an array whose axis 0 or 1 runs along the inputs, and the other along outputs."""
+        """Slices this shard out of an array. `inputs` is its input axis, 0 or 1."""
         shares = self[::-1] if inputs else self
         if all(count == 1 for _, count in shares):
             return array
@@ -35,21 +35,23 @@ class Piece(NamedTuple):
         return array.copy()
 
     def given(self, order: np.ndarray | None) -> "Piece":
-        """The piece to read: with act-order, a group's inputs lie all over the matrix."""
+        """Returns the piece to read. Act-order scatters each group, so it needs all inputs."""
         return self if order is None else Piece(outputs=self.outputs)
 
 
-def read_floats(tensors: Tensors, path: str, fmt: Format | None, mesh: Mesh) -> Array:
-    """Cuts a matrix so that its pieces can be quantized alone."""
-    name, turn = tensor_name(path), -1 if path.endswith("kernel") else 1
-    shape = tensors.shape(name)[::turn]
+def read_floats(tensors: Tensors, path: str, fmt: Format | None, mesh: Mesh | None) -> Any:
+    """Reads a float weight. On a mesh, it is sharded so that each piece can be quantized alone."""
+    name, step = tensor_name(path), -1 if path.endswith("kernel") else 1
+    if not mesh:
+        return tensors[name] if step == 1 else tensors[name].T
+    shape = tensors.shape(name)[::step]
     spec = matrix_spec(path, shape, fmt, mesh) if len(shape) == 2 else P()
     stored = jax.make_array_from_callback(
-        shape[::turn],
-        NamedSharding(mesh, P(*spec[::turn])),
-        lambda index: tensors.part(name, index or ()),
+        shape[::step],
+        NamedSharding(mesh, P(*spec[::step])),
+        lambda index: tensors.mapped(name)[index or ()].copy(),
     )
-    return stored if turn == 1 else stored.T
+    return stored if step == 1 else stored.T
 
 
 def read_packed(

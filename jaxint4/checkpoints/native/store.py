@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from jaxint4.checkpoints.native import structure
 from jaxint4.core.arrays.sharding import place, to_host
 from jaxint4.core.formats.packing import default_layout
 from jaxint4.core.processes import is_leader
+from jaxint4.core.progress import Progress
 from jaxint4.core.trees.leaves import map_weights, named_leaves
 from jaxint4.core.trees.meshes import place_weight
 from jaxint4.core.version import __version__
@@ -54,7 +55,7 @@ class Manifest:
     def checksum(self) -> int:
         return zlib.crc32(json.dumps(vars(self)).encode())
 
-    def outlines(self) -> list[Any]:
+    def abstract_arrays(self) -> list[Any]:
         for shape, _, _ in self.arrays:
             if not all(type(length) is int and length > 0 for length in shape):
                 raise ValueError(f"an array cannot have the shape {shape}.")
@@ -63,20 +64,19 @@ class Manifest:
 
 
 def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None:
-    """Writes the oldest version that holds the tree, and no older than `version`."""
+    """Writes the oldest checkpoint version that can hold the tree, but at least `version`."""
+    dtype = None
     if isinstance(tree, Model):
         if is_leader():
             tree.files.write(folder)
         chosen = tree.dtype != default_dtype(tree.weight_dtype)
         kind, dtype = "model", tree.dtype.name if chosen else None
         tree = {leaf.names[0]: leaf.value for leaf in named_leaves(tree)}
-    else:
-        dtype = None
     arrays: list[Any] = []
     described = structure.describe(tree, arrays)
     if not arrays:
         raise ValueError("There is nothing to save: the tree holds no arrays.")
-    if jax.process_count() > 1:  # Orbax takes what each process holds for itself only as NumPy's
+    if jax.process_count() > 1:  # Orbax accepts process-local arrays only as NumPy arrays
         arrays = [np.asarray(a) if getattr(a, "is_fully_addressable", True) else a for a in arrays]
     sums = zip(arrays, checksums(arrays), strict=True)
     manifest = Manifest(kind, dtype, described, [(a.shape, a.dtype.name, crc) for a, crc in sums])
@@ -88,7 +88,7 @@ def write(tree: Any, folder: Path, kind: str = "tree", version: int = 1) -> None
     with _explained("This tree would not load again, so it is not saved"):
         if len(text) > MOST_MANIFEST_BYTES:
             raise ValueError(f"its numbers and text take over {MOST_MANIFEST_BYTES >> 20} MiB.")
-        structure.rebuild(described, manifest.outlines())
+        structure.rebuild(described, manifest.abstract_arrays())
     stored.write(folder / ARRAYS, arrays)
     if is_leader():
         (folder / MANIFEST).write_text(text)
@@ -131,24 +131,21 @@ def read_manifest(source: Source) -> Manifest:
     return manifest
 
 
-def read_outline(source: Source, manifest: Manifest) -> Any:
+def read_abstract(source: Source, manifest: Manifest) -> Any:
     """Returns the tree with a `jax.ShapeDtypeStruct` for each array, from the manifest alone."""
     with _explained(f"{source.folder / MANIFEST} is damaged"):
-        return structure.rebuild(manifest.tree, manifest.outlines())
+        return structure.rebuild(manifest.tree, manifest.abstract_arrays())
 
 
 def read_tree(
-    source: Source,
-    manifest: Manifest,
-    mesh: Mesh | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    source: Source, manifest: Manifest, mesh: Mesh | None = None, progress: Progress | None = None
 ) -> Any:
-    read_outline(source, manifest)  # which finds most damage before any array is fetched
+    read_abstract(source, manifest)  # finds most damage before any array is fetched
     source.fetch([f"{ARRAYS}/*"])
     with _explained(f"{source} is truncated or damaged"):
-        outlines = manifest.outlines() if mesh is None else _in_pieces(manifest, mesh)
+        wanted = manifest.abstract_arrays() if mesh is None else _sharded_arrays(manifest, mesh)
         sums = [crc for _, _, crc in manifest.arrays]
-        arrays = stored.read(source.folder / ARRAYS, outlines, sums, progress)
+        arrays = stored.read(source.folder / ARRAYS, wanted, sums, progress)
         return structure.rebuild(manifest.tree, arrays)
 
 
@@ -159,19 +156,19 @@ def raw_bytes(array: Any) -> np.ndarray:
     return np.ascontiguousarray(to_host(array)).reshape(-1).view(np.uint8)
 
 
-def _in_pieces(manifest: Manifest, mesh: Mesh) -> list[Any]:
-    """The arrays' outlines, cut as `shard` would cut them."""
-    arrays = manifest.outlines()
-    outline = structure.rebuild(manifest.tree, arrays)
-    placed = map_weights(lambda n, w: place_weight(n, w, mesh, layout=default_layout()), outline)
-    places = dict(zip(map(id, jax.tree.leaves(outline)), jax.tree.leaves(placed), strict=True))
+def _sharded_arrays(manifest: Manifest, mesh: Mesh) -> list[Any]:
+    """Returns the abstract arrays, with the shardings that `shard` would give them."""
+    arrays = manifest.abstract_arrays()
+    tree = structure.rebuild(manifest.tree, arrays)
+    placed = map_weights(lambda n, w: place_weight(n, w, mesh, layout=default_layout()), tree)
+    places = dict(zip(map(id, jax.tree.leaves(tree)), jax.tree.leaves(placed), strict=True))
     found = (places.get(id(array), array) for array in arrays)
     return [array if array.sharding else place(array, mesh) for array in found]
 
 
 @contextlib.contextmanager
 def _explained(what: str) -> Iterator[None]:
-    """JSON of the wrong form fails in many ways, and TensorStore's reasons run to pages."""
+    """Turns the many errors of malformed JSON, and TensorStore's long ones, into one line."""
     try:
         yield
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
