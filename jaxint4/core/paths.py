@@ -16,7 +16,7 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether the glob covers the name, or any run of its whole parts.
+    """Whether the glob matches the whole path, or any consecutive components of it.
 
     Example:
         >>> [matches("layers/10/up/kernel", p) for p in ("up", "*/up/*", "layers/1", "layers/1*")]

@@ -1,10 +1,10 @@
-"""Keeping the processes of a `jax.distributed` job in step. With one process, these do nothing."""
+"""Synchronizing the processes of a `jax.distributed` job. With one process, these do nothing."""
 
 import jax
 
 
 def is_leader() -> bool:
-    """Whether this is the process that writes what only one should."""
+    """Whether this is process 0, which writes the files that all processes share."""
     return jax.process_index() == 0
 
 
@@ -16,7 +16,7 @@ def wait_for_all(name: str) -> None:
 
 
 def in_any(flag: bool) -> bool:
-    """Whether the flag is set in any process. All must ask."""
+    """Whether the flag is set in any process. Every process must call this."""
     if jax.process_count() == 1:
         return flag
     from jax.experimental.multihost_utils import process_allgather

@@ -1,5 +1,6 @@
 """Telling the user that a slower path runs."""
 
+import re
 import warnings
 
 
@@ -11,7 +12,17 @@ _warned: set[str] = set()
 
 
 def warn_once(reason: str) -> None:
-    # A repeat is recorded rather than shown, so that the strict mode still raises.
-    with warnings.catch_warnings(record=reason in _warned):
-        warnings.warn(f"jaxint4 is using its slower XLA path: {reason}", SlowPathWarning, 2)
+    """Warns once for each reason. In strict mode it raises every time."""
+    message = f"jaxint4 is using its slower XLA path: {reason}"
+    if reason not in _warned or _is_error(message):
+        warnings.warn(message, SlowPathWarning, stacklevel=1)
     _warned.add(reason)
+
+
+def _is_error(message: str) -> bool:
+    # The filters are only read. `catch_warnings` would make other libraries' warnings repeat.
+    for action, text, category, module, _ in warnings.filters:
+        is_ours = issubclass(SlowPathWarning, category) and re.match(module or "", __name__)
+        if is_ours and re.match(text or "", message):
+            return action == "error"
+    return False

@@ -1,7 +1,7 @@
-"""No unproven kernel gives a user a result.
+"""The first-use check of GPU and TPU kernels.
 
 On a kind of device that the project's tests have not passed on, each configuration of a kernel
-first runs once beside the XLA path, on random operands.
+is first compared with the XLA path, on random operands.
 """
 
 import concurrent.futures
@@ -14,7 +14,9 @@ import numpy as np
 # Each `Device.device_kind` that `benchmarks/gpu` or `benchmarks/tpu` has passed on, with the
 # version of JAX, since that is the kernels' compiler.
 PROVEN_DEVICES = frozenset({("NVIDIA H100 80GB HBM3", "0.11.2")})
-TOLERANCE = 0.02  # of a row's norm: several roundings to bfloat16, and far under one wrong tile
+TOLERANCE = (
+    0.02  # relative to a row's norm: several roundings to bfloat16, and far under one wrong tile
+)
 
 _verdicts: dict[Hashable, str | None] = {}
 

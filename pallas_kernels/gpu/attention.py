@@ -1,6 +1,6 @@
 """One decoding step of attention on Hopper: rotation, the cache write and the softmax, fused.
 
-Each key head's slots are dealt out to several blocks, and a second kernel merges their results. The
+Each key head's slots are divided among several blocks, and a second kernel merges the results. The
 queries of one key head are the first rows of a 64-row tile; the other rows are zero.
 """
 
@@ -194,8 +194,8 @@ def _rotate_token(token: _Token, row: Array, head: Array, memory: _Memory) -> _T
         return plgpu.load(ref, layout=_LAYOUT.reduce(0), optimized=False).astype(jnp.float32)
 
     def rotate(low: Array, high: Array, cos: Array, sin: Array) -> Array:
-        turned = [low * cos - high * sin, high * cos + low * sin]
-        return jnp.concatenate([side.astype(token.q.dtype) for side in turned], axis=-1)
+        rotated = [low * cos - high * sin, high * cos + low * sin]
+        return jnp.concatenate([side.astype(token.q.dtype) for side in rotated], axis=-1)
 
     cos, sin = vector(token.cos.at[row]), vector(token.sin.at[row])
     low, high = (vector(token.k.at[row, head, pl.ds(start, half)]) for start in (0, half))

@@ -1,4 +1,4 @@
-"""Where one warpgroup stands in a product, and which weights it reads."""
+"""One warpgroup's position in a product, and which weights it reads."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.plan import PANEL, TILE, Packed, Plan
+from pallas_kernels.gpu.plan import PANEL, TILE, GpuWeight, Plan
 
 Index = Array | int
 _ROW_BAND = 8  # row blocks that run together, so that a wave's operands stay in L2
@@ -29,7 +29,7 @@ class Place:
     """
 
     plan: Plan
-    weights: Sequence[Packed]
+    weights: Sequence[GpuWeight]
     row_block: Index
     column_block: Index
     part: Index
@@ -85,7 +85,7 @@ class Place:
         return value
 
 
-def locate(plan: Plan, weights: Sequence[Packed]) -> Place:
+def locate(plan: Plan, weights: Sequence[GpuWeight]) -> Place:
     tiling = plan.tiling
     part, block = lax.axis_index("split"), lax.axis_index("block")
     thread = lax.axis_index("thread") if tiling.workers > 1 else 0

@@ -19,12 +19,12 @@ from pallas_kernels.gpu import epilogue, nibbles, pipeline
 from pallas_kernels.gpu.block import locate
 from pallas_kernels.gpu.decode import Constants
 from pallas_kernels.gpu.mosaic import store, wait_for_last_kernel
-from pallas_kernels.gpu.plan import PANEL, Packed, Plan
+from pallas_kernels.gpu.plan import PANEL, GpuWeight, Plan
 from pallas_kernels.gpu.step import contract
 
 
 @functools.partial(jax.jit, static_argnames="plan")
-def matmul(x: Array, weights: Sequence[Packed], plan: Plan) -> list[Array]:
+def matmul(x: Array, weights: Sequence[GpuWeight], plan: Plan) -> list[Array]:
     """Returns x times each matrix, with columns padded to whole blocks."""
     problem = plan.problem
     table = nibbles.table_words(plan) if problem.levels else None
@@ -35,7 +35,9 @@ def matmul(x: Array, weights: Sequence[Packed], plan: Plan) -> list[Array]:
     return [total[: problem.rows].astype(problem.out_dtype) for total in sums]
 
 
-def _launch(x: Array, weights: Sequence[Packed], table: Any, gain: Any, plan: Plan) -> list[Array]:
+def _launch(
+    x: Array, weights: Sequence[GpuWeight], table: Any, gain: Any, plan: Plan
+) -> list[Array]:
     tiling = plan.tiling
     # A tiled copy takes under 8 rows or a multiple of 8, and whole tiles of 64 columns.
     x = _pad(x, 8 if len(x) > 8 else 1, PANEL)
@@ -89,16 +91,16 @@ def _launch(x: Array, weights: Sequence[Packed], table: Any, gain: Any, plan: Pl
 
 
 def _launch_before_hopper(
-    x: Array, weights: Sequence[Packed], table: Any, gain: Any, plan: Plan
+    x: Array, weights: Sequence[GpuWeight], table: Any, gain: Any, plan: Plan
 ) -> list[Array]:
     """Without a copy engine: one launch for each matrix, on a padded x, and XLA transposes."""
     x = _pad(x, plan.tiling.rows, plan.problem.tile_length)
 
-    def one(weight: Packed) -> Array:
+    def one(weight: GpuWeight) -> Array:
         problem = plan.problem._replace(panels=(len(weight.words),))
         own = dataclasses.replace(plan, problem=problem)
 
-        def body(x_ref: Any, refs: Packed, table_ref: Any, gain_ref: Any, out_ref: Any) -> None:
+        def body(x_ref: Any, refs: GpuWeight, table_ref: Any, gain_ref: Any, out_ref: Any) -> None:
             place = locate(own, [refs])
             loop = functools.partial(pipeline.load_and_compute, place, x_ref)
             sums = contract(place, _constants(own, table_ref, gain_ref), loop)
@@ -128,7 +130,7 @@ def _constants(plan: Plan, table_ref: Any, gain_ref: Any) -> Constants:
     return Constants(table, None if gain_ref is None else gain_ref[0])
 
 
-def _float16_gain(weights: Sequence[Packed]) -> Array:
+def _float16_gain(weights: Sequence[GpuWeight]) -> Array:
     """The power of two that brings the largest scale into [64, 128).
 
     Weights then neither overflow float16 nor, unless 2^20 times smaller, lose any precision in it.

@@ -7,7 +7,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-# The most that one block may have, from the CUDA programming guide's table of compute capabilities.
+# The shared memory of one block, from the CUDA programming guide's table of compute capabilities.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 
 
@@ -61,7 +61,7 @@ def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:
 
 
 def store(ref: Any, value: Array) -> None:
-    """A store that may be slow, which from jax 0.12 has to be said."""
+    """A store with no optimized layout. From jax 0.12 that must be asked for explicitly."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:

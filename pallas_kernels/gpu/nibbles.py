@@ -35,8 +35,8 @@ def bias_bits(dtype: np.dtype) -> int:
 def table_words(plan: Plan) -> np.ndarray:
     """The levels as the lookup wants them, in uint32.
 
-    In shared memory, each byte has its two levels, once for each lane so that no bank is asked
-    twice. In registers, four words of low bytes come before four of high bytes.
+    In shared memory, each byte has its two levels, repeated for each lane to avoid bank
+    conflicts. In registers, four words of low bytes come before four of high bytes.
     """
     levels = np.asarray(plan.problem.levels, plan.problem.dtype).view(np.uint16)
     if plan.shares_table:
@@ -66,7 +66,7 @@ def planes(
 
 
 def paired_scales(plan: Plan, codes: Array, meta: Array, layout: Any) -> Array:
-    """Decodes double-quantized scales. Neither half of a pair can borrow from the other."""
+    """Decodes double-quantized scales. Two share a register: the subtraction never borrows."""
     program: Program = [("permute", "t", "w", 0, 0x4140), ("mad", "o0", "t", "stride", "top")]
     operands = Table({"top": (meta >> 16) * 0x10001, "stride": -(meta & 0xFFFF)})
     return _run(plan, program, codes, operands, jnp.bfloat16, layout)[0]

@@ -15,14 +15,14 @@ TILE = 256  # inputs in a tile
 GROUPS_PER_ROW = 4  # of zero points, and of meta-scales
 
 
-class Packed(NamedTuple):
+class GpuWeight(NamedTuple):
     """One matrix of P panels, each of T tiles and G groups, with b bits in a code.
 
     Attributes:
         words: uint16[P, T, b/4, 64, 64]. Nibble p of [.., t, h, n, j] is nibble h of the code
             for input 256t + 64p + j and channel n.
         scales: float[P, G, 64], or uint8 if there are meta-scales.
-        zeros: uint(4b)[P, ceil(G/4), 64], four groups to a word; None for the grid's middle.
+        zeros: uint(4b)[P, ceil(G/4), 64], four groups to a word; None without zero points.
         meta: int32[P, ceil(G/4)]. A scale is the bfloat16 with the bits
             `high half - code * low half`.
     """
@@ -37,14 +37,14 @@ class Problem(NamedTuple):
     """The shapes and types of x times one or more matrices.
 
     Attributes:
-        rows: Of x.
-        panels: Of each matrix.
-        tiles: In each panel.
-        bits: In a code.
+        rows: The rows of x.
+        panels: How many panels of 64 outputs each matrix has.
+        tiles: How many tiles of 256 inputs each panel has.
+        bits: The width of a code.
         group: Inputs that share a scale: a power of two from 32, or a multiple of 256.
         levels: The value of each code, or None for an integer grid.
         transposed: Contract the matrix's outputs.
-        dtype: Of x, and so of the decoded weights: bfloat16 or float16.
+        dtype: The type of x, and so of the decoded weights: bfloat16 or float16.
     """
 
     rows: int
@@ -163,7 +163,7 @@ class Plan:
 
     @property
     def clustered(self) -> bool:
-        """Whether split blocks sum in each other's shared memory, and not in a second launch."""
+        """Whether split blocks sum in each other's shared memory, instead of in a second launch."""
         return self.target.has_wgmma and self.tiling.split > 1 and not self.target.interpret
 
     @property

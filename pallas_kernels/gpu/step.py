@@ -14,7 +14,8 @@ from pallas_kernels.gpu.decode import Constants, decode_tile
 from pallas_kernels.gpu.mosaic import mma
 from pallas_kernels.gpu.plan import GROUPS_PER_ROW, PANEL, TILE
 
-Carry = tuple[list[Array], list[list[Array]]]  # each strip's sums, unless wgmma has them; metas
+# Each strip's sums, unless wgmma holds them, and the next step's meta-scales.
+Carry = tuple[list[Array], list[list[Array]]]
 
 
 class Stage(NamedTuple):
@@ -49,7 +50,7 @@ def contract(
         total = jnp.concatenate(sums or [ref[...] for ref in acc_refs])
         return total if constants.gain is None else total / constants.gain
 
-    if plan.target.has_wgmma and not plan.target.interpret:  # whose wgmma takes no registers
+    if plan.target.has_wgmma and not plan.target.interpret:  # the interpreter's needs refs
         return pl.run_scoped(lambda refs: run(refs, []), [plgpu.ACC(shape, jnp.float32)] * width)
     zeros = jnp.zeros(shape, jnp.float32)
     return run([], [plgpu.layout_cast(zeros, plgpu.Layout.MMA_ACC(plan.problem.dtype))] * width)

@@ -8,11 +8,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.tpu import decode
-from pallas_kernels.tpu.plan import LANES, SLAB, Packed, Plan
+from pallas_kernels.tpu.decode import Groups
+from pallas_kernels.tpu.plan import LANES, SLAB, Plan, TpuWeight
 
 
 def kernel(
-    x: Any, stored: Packed, table: Any, out: Any, total: Any, groups: decode.Groups, *, plan: Plan
+    x: Any, stored: TpuWeight, table: Any, out: Any, total: Any, groups: Groups, *, plan: Plan
 ) -> None:
     """The arguments are references to the blocks, and then to the scratch."""
     problem, step = plan.problem, pl.program_id(2)
@@ -51,7 +52,7 @@ def kernel(
         out[...] = total[...].astype(out.dtype)
 
 
-def _scaled_sums(x: Array, values: Array, groups: decode.Groups, first: Array, plan: Plan) -> Array:
+def _scaled_sums(x: Array, values: Array, groups: Groups, first: Array, plan: Plan) -> Array:
     """For few rows: multiplies by the bare levels, then applies each group's scale and zero."""
     rows, problem = len(x), plan.problem
     length = math.gcd(problem.group, len(values))
@@ -75,7 +76,7 @@ def _scaled_sums(x: Array, values: Array, groups: decode.Groups, first: Array, p
     return sum(terms[1:], terms[0])
 
 
-def _scaled_weights(values: Array, groups: decode.Groups, first: Array, plan: Plan) -> Array:
+def _scaled_weights(values: Array, groups: Groups, first: Array, plan: Plan) -> Array:
     """For many rows: the weights themselves, rounded once to the type of x."""
     dtype = jnp.bfloat16 if plan.scales_in_halves else jnp.float32
     length, parts = math.gcd(plan.problem.group, len(values)), []

@@ -1,4 +1,4 @@
-"""From stored bits to numbers, inside the kernel.
+"""Dequantizing inside the kernel.
 
 Nothing here moves data between sublanes or needs 4-bit or float16 types, which older chips lack.
 """
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.tpu.plan import GROUPS_PER_ROW, LANES, Packed, Plan
+from pallas_kernels.tpu.plan import GROUPS_PER_ROW, LANES, Plan, TpuWeight
 
 # Between 128 and 256, bfloat16 counts in ones: a code in the mantissa of 128 reads as 128 + code.
 _SPLICED, _SPLICED_BITS = 128, 0x4300_4300
@@ -24,8 +24,8 @@ class Groups(NamedTuple):
     scales: Any
     zeros: Any
 
-    def fill(self, stored: Packed, plan: Plan) -> None:
-        """What is packed four to a word lands in four runs of rows, one for each field."""
+    def fill(self, stored: TpuWeight, plan: Plan) -> None:
+        """Unpacks them. Values packed four to a word go to four runs of rows, one per field."""
         bits = plan.problem.bits
         for panel in range(plan.panels):
             lanes = pl.ds(panel * LANES, LANES)
@@ -48,7 +48,7 @@ class Groups(NamedTuple):
         """Returns scales [1, columns], and the level of zero: a row, a number or None."""
         problem = plan.problem
         by_field = lax.rem(group, GROUPS_PER_ROW) * run_rows(plan) + lax.div(group, GROUPS_PER_ROW)
-        scales = self.scales[pl.ds(by_field if problem.scale_dtype == np.uint8 else group, 1), :]
+        scales = self.scales[pl.ds(by_field if problem.has_meta_scales else group, 1), :]
         if problem.has_zeros:
             return scales, self.zeros[pl.ds(by_field, 1), :]
         return scales, None if problem.levels else 2 ** (problem.bits - 1) + _SPLICED * plan.splices

@@ -11,10 +11,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.tpu.block import kernel
 from pallas_kernels.tpu.decode import Groups, run_rows, table_of
-from pallas_kernels.tpu.plan import GROUPS_PER_ROW, LANES, SLAB, Packed, Plan
+from pallas_kernels.tpu.plan import GROUPS_PER_ROW, LANES, SLAB, Plan, TpuWeight
 
 
-def matmul(x: Array, weight: Packed, plan: Plan, interpret: Any = False) -> Array:
+def matmul(x: Array, weight: TpuWeight, plan: Plan, interpret: Any = False) -> Array:
     """Returns [rows, the result's width with its padding]. x may lack the padding."""
     problem, (inner, outer) = plan.problem, plan.widths
     widths = problem.slabs * SLAB, problem.panels * LANES
@@ -65,7 +65,7 @@ def matmul(x: Array, weight: Packed, plan: Plan, interpret: Any = False) -> Arra
     )(x, weight, table)
 
 
-def _for_mosaic(weight: Packed) -> Packed:
+def _for_mosaic(weight: TpuWeight) -> TpuWeight:
     """Hides float16 as its bits, and spreads each meta-scale over the lanes that it serves."""
     scales, meta = weight.scales, weight.meta
     if scales.dtype == jnp.float16:

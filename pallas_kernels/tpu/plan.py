@@ -14,7 +14,7 @@ GROUPS_PER_ROW = 4  # of zero points, and of meta-scales
 _MIB = 1 << 20
 
 
-class Packed(NamedTuple):
+class TpuWeight(NamedTuple):
     """A matrix of P panels, K inputs and G groups, with codes of b bits.
 
     Attributes:
@@ -54,7 +54,7 @@ class Problem(NamedTuple):
     Attributes:
         group: Inputs that share a scale: 32, 64 or a multiple of 128.
         levels: The value of each code, or None for integers.
-        dtype: Of x: bfloat16, or float32 for products at full precision.
+        dtype: The type of x: bfloat16, or float32 for products at full precision.
     """
 
     rows: int
@@ -70,13 +70,17 @@ class Problem(NamedTuple):
     out_dtype: np.dtype
 
     @property
+    def has_meta_scales(self) -> bool:
+        return self.scale_dtype == np.uint8
+
+    @property
     def group_rows(self) -> int:
         return -(-self.slabs * SLAB // (self.group * GROUPS_PER_ROW))
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A block is `rows` of x by `panels` by `slabs`. A turn of its loop takes `turn` slabs."""
+    """A block is `rows` of x by `panels` by `slabs`. One iteration takes `turn` slabs."""
 
     problem: Problem
     chip: Chip
@@ -99,7 +103,7 @@ class Plan:
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Of a block of x, and of a block of the result."""
+        """The columns in a block of x, and in a block of the result."""
         depth = self.slabs * SLAB
         return (self.columns, depth) if self.problem.transposed else (depth, self.columns)
 
@@ -112,7 +116,7 @@ class Plan:
     @property
     def scales_in_halves(self) -> bool:
         """Whether weights can be scaled in bfloat16: older chips lack it, and scales must fit."""
-        fits = self.problem.scale_dtype in (jnp.bfloat16, jnp.uint8)
+        fits = self.problem.scale_dtype == jnp.bfloat16 or self.problem.has_meta_scales
         return self.splices and fits and self.chip.generation >= 6
 
     @property

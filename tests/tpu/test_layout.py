@@ -1,14 +1,12 @@
 """The TPU's layout, on whatever device is at hand."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxint4 as j4
 from benchmarks.tpu import abstract
 from jaxint4.core.formats import packing
-from jaxint4.core.formats.scales import read_scales, store_scales
 
 TABLE = np.random.default_rng(0).normal(size=(150, 330)).astype(np.float32)
 
@@ -33,11 +31,3 @@ def test_it_holds_the_same_weight_with_no_half_empty_lanes(fmt, monkeypatch):
     with jax.default_matmul_precision("highest"):
         product = j4.matmul(TABLE[:2], lanes, transpose=True, implementation="xla")
     np.testing.assert_allclose(product, TABLE[:2] @ dense.T, atol=1e-3)
-
-
-def test_paired_scales_are_stored_and_read_as_single_ones():
-    scales = jnp.abs(TABLE.ravel()[: 2 * 6 * 64].reshape(2, 6, 64))
-    through = jax.jit(lambda scales: read_scales(*store_scales(scales, j4.NF4)))
-    np.testing.assert_array_equal(
-        through(packing.pair_panels(scales)), packing.pair_panels(through(scales))
-    )

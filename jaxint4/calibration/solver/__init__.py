@@ -1,1 +1,1 @@
-"""Choosing the codes and scales of one matrix, given what it saw."""
+"""Choosing the codes and scales of one matrix from the statistics of its inputs."""

@@ -29,11 +29,11 @@ def solve_site[T](
     fold: Callable[[Array | None], tuple[T, Mapping[str, Array], Array]],
     pooled: Callable[[Array], Array] | None,
 ) -> tuple[T, dict[str, Solution]]:
-    """Rounds layers that share an input. Also returns the first result of the `fold` that won.
+    """Rounds layers that share an input. Also returns `fold`'s first result for the best scaling.
 
     Args:
-        fold: Given factors for the inputs, or None, returns anything, the scaled kernels, and the
-            factors that it really used.
+        fold: Given factors for the inputs, or None, returns a result of its own, the scaled
+            kernels, and the factors that it really used.
         pooled: Averages over the inputs that must share a factor. None allows no scaling.
     """
     hessian, strengths = damped(hessian, _DAMPING), _STRENGTHS if pooled else _STRENGTHS[:1]
@@ -56,7 +56,7 @@ def solve_site[T](
 
 
 def solve_alone(weight: Array, hessian: Array, fmt: Format, name: str) -> Solution:
-    """For a layer with no neighbour to fold its scaling into, which keeps it as its smoothing."""
+    """Solves a layer that has no neighbour to fold scaling into. The factors become `smoothing`."""
 
     def fold(factors: Array | None) -> tuple[Array | None, Mapping[str, Array], Array]:
         used = jnp.ones(len(weight)) if factors is None else factors
@@ -88,7 +88,7 @@ def _trial(kernel: Array, hessian: Array, squares: Array, strength: float, fmt: 
 def _clip(
     kernel: Array, hessian: Array, factors: Array, nearest: QuantizedArray, unit: Array
 ) -> tuple[QuantizedArray, Array]:
-    """Gives each group the grid that loses least on its own. Also returns the loss."""
+    """Clips each group to minimize its own loss. Also returns the loss."""
     seen = Statistics(hessian / jnp.outer(factors, factors))
     kernel, (hessian, *_) = in_stored_basis(kernel.astype(jnp.float32), seen, nearest)
     fmt, (inputs, outputs) = nearest.format, kernel.shape
@@ -104,8 +104,8 @@ def _clip(
         codes = grids.encode(weights[:, None], *grid, fmt)
         feed, pivots = feedback.factor(own + jnp.diag(jnp.diagonal(own) == 0).astype(own.dtype))
         error = grids.decode(codes, *grid, fmt) - weights[:, None]
-        moved = error + jnp.tensordot(feed.T, error, 1)
-        return feedback.least_loss(codes, moved, pivots, *grid, fmt)
+        residuals = error + jnp.tensordot(feed.T, error, 1)
+        return feedback.least_loss(codes, residuals, pivots, *grid, fmt)
 
     groups = pad_axis(kernel, 0, length).reshape(-1, length, outputs)
     found = lax.map(group, (jnp.arange(len(groups)), groups))

@@ -1,7 +1,7 @@
-"""Rounding in which each error is made up for by the weights that are still to be rounded.
+"""Error feedback: the weights not yet rounded compensate for each rounding error.
 
 For a Hessian (I + U) D (I + U)^T, with U strictly upper triangular, row i is rounded after adding
-`U[:i, i] @ errors[:i]` to it, and the loss is then the sum of D times what each rounding moved.
+`U[:i, i] @ errors[:i]` to it, and the loss is the sum of D times the squared residuals.
 This is GPTQ (Frantar et al., 2022) in the form of QuIP (Chee et al., 2023), which needs no inverse.
 """
 
@@ -20,7 +20,7 @@ from jaxint4.core.formats.packing import pad_axis
 
 _TILE = 16
 _CANDIDATES = 16
-_TURNS = 8
+_CHUNKS = 8
 
 exact_dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -42,17 +42,17 @@ def factor(hessian: Array) -> tuple[Array, Array]:
 
 
 def on_grid(
-    target: Array, owed: Array, feed: Array, scales: Array, zeros: Array | None, fmt: Format
+    target: Array, fed: Array, feed: Array, scales: Array, zeros: Array | None, fmt: Format
 ) -> tuple[Array, Array]:
-    """Rounds the rows of `target` in turn. Returns the codes, and what each rounding moved.
+    """Rounds the rows of `target` in turn. Returns the codes, and each rounding's residual.
 
     Args:
-        owed: What rows before these have fed forward to each.
+        fed: The error feedback that each row gets from rows before the target.
         feed: U.
         scales: One row for all, or one for each row of the target, whose rows broadcast to it.
     """
     count, shape = len(target), scales.shape[1:]
-    target, owed, feed = (pad_axis(a, 0, _TILE) for a in (target, owed, pad_axis(feed, 1, _TILE)))
+    target, fed, feed = (pad_axis(a, 0, _TILE) for a in (target, fed, pad_axis(feed, 1, _TILE)))
 
     def tile(errors: Array, start: Array) -> tuple[Array, Any]:
         def own(array: Array, axis: int = 0) -> Array:
@@ -67,20 +67,20 @@ def on_grid(
             values = grids.decode(codes, *grid)
             return near.at[index].set(original - values), (codes, wanted - values)
 
-        wanted = own(target + owed) + jnp.tensordot(own(feed, 1).T, errors, 1, precision="highest")
+        wanted = own(target + fed) + jnp.tensordot(own(feed, 1).T, errors, 1, precision="highest")
         steps = jnp.arange(_TILE), own(target), wanted, own(own(feed, 1)).T
         near, found = lax.scan(row, jnp.zeros_like(wanted), steps)
         return lax.dynamic_update_slice_in_dim(errors, near, start, 0), found
 
     errors = jnp.zeros((len(target), *shape), jnp.float32)
-    _, (codes, moved) = lax.scan(tile, errors, jnp.arange(0, len(target), _TILE))
-    return codes.reshape(-1, *shape)[:count], moved.reshape(-1, *shape)[:count]
+    _, (codes, residuals) = lax.scan(tile, errors, jnp.arange(0, len(target), _TILE))
+    return codes.reshape(-1, *shape)[:count], residuals.reshape(-1, *shape)[:count]
 
 
 def with_search(
     target: Array, feed: Array, pivots: Array, fmt: Format, store: Callable[[Array, Array], Array]
 ) -> Rounded:
-    """Rounds whole groups in turn, each on several grids, and keeps the grid that loses least.
+    """Rounds whole groups in turn, each on several grids, and keeps the grid with the least loss.
 
     Args:
         store: Given a group's index and scales [candidates, outputs], returns the nearest scales
@@ -92,10 +92,12 @@ def with_search(
         def own(array: Array, axis: int = 0) -> Array:
             return lax.dynamic_slice_in_dim(array, index * length, length, axis)
 
-        owed = exact_dot(own(feed, 1).T, errors)
-        grid = candidate_grids(own(target) + owed, fmt, functools.partial(store, index))
-        codes, moved = on_grid(own(target)[:, None], owed[:, None], own(own(feed, 1)), *grid, fmt)
-        best = least_loss(codes, moved, own(pivots), *grid, fmt)
+        fed = exact_dot(own(feed, 1).T, errors)
+        grid = candidate_grids(own(target) + fed, fmt, functools.partial(store, index))
+        codes, residuals = on_grid(
+            own(target)[:, None], fed[:, None], own(own(feed, 1)), *grid, fmt
+        )
+        best = least_loss(codes, residuals, own(pivots), *grid, fmt)
         return lax.dynamic_update_slice_in_dim(
             errors, own(target) - best.values, index * length, 0
         ), best
@@ -109,19 +111,19 @@ def candidate_grids(
 ) -> tuple[Array, Array | None]:
     """Returns scales and zero points [1, candidates, outputs] that clip the group more and more."""
     # A longer group has rarer extremes, and a finer grid gains less by clipping them.
-    deepest = np.clip(0.04 * np.log2(len(group)) - 0.05, 0.05, 0.5) * (1 if fmt.bits == 4 else 0.2)
+    deepest = np.clip(0.04 * np.log2(len(group)) - 0.05, 0.05, 0.5) * (1 if fmt.bits <= 4 else 0.2)
     kept = jnp.linspace(1.02, 1 - deepest, _CANDIDATES, dtype=jnp.float32)[:, None]
     low, high = kept * group.min(0, initial=0)[None], kept * group.max(0, initial=0)[None]
-    scales = store(grids.covering_scales(low, high, fmt))[None]
-    return scales, grids.zero_points(low[None], scales, fmt)
+    scales = store(fmt.offset.covering_scales(low, high))[None]
+    return scales, fmt.offset.zero_points(low[None], scales)
 
 
 def least_loss(
-    codes: Array, moved: Array, weights: Array, scales: Array, zeros: Array | None, fmt: Format
+    codes: Array, residuals: Array, weights: Array, scales: Array, zeros: Array | None, fmt: Format
 ) -> Rounded:
     """Picks each output's best candidate, from a group's codes [rows, candidates, outputs]."""
     # In steps of the first grid, since the squares of tiny weights would underflow.
-    loss = jnp.tensordot(weights, (moved / scales[:, :1]) ** 2, 1, precision="highest")
+    loss = jnp.tensordot(weights, (residuals / scales[:, :1]) ** 2, 1, precision="highest")
     best = loss.argmin(0)[None, None]
     codes, scales, zeros = jax.tree.map(
         lambda a: jnp.take_along_axis(a, best, 1)[:, 0], (codes, scales, zeros)
@@ -132,7 +134,7 @@ def least_loss(
 def over_outputs(
     target: Array, outputs: Array, solve: Callable[[Array, Array], Rounded]
 ) -> Rounded:
-    """Rounds the outputs in turns, each making up for the errors of those before it.
+    """Rounds the outputs in chunks, each compensating for the errors of earlier ones.
 
     This is the same feedback along the other axis, as in YAQA (Tseng et al., 2025).
 
@@ -141,25 +143,25 @@ def over_outputs(
         solve: Given some columns of the target and their indices, rounds them.
     """
     blocks, size, _ = outputs.shape
-    turns = max(count for count in range(1, _TURNS + 1) if size % count == 0)
-    width = size // turns
+    chunks = max(count for count in range(1, _CHUNKS + 1) if size % count == 0)
+    width = size // chunks
     order = jnp.argsort(-jnp.diagonal(outputs, axis1=1, axis2=2))
     upper = jax.vmap(lambda block, order: _upper_cholesky(block[order][:, order]))(outputs, order)
-    turn_of = np.arange(size) // width
-    within = jnp.where(np.equal.outer(turn_of, turn_of)[None], upper, 0)
+    chunk_of = np.arange(size) // width
+    within = jnp.where(np.equal.outer(chunk_of, chunk_of)[None], upper, 0)
     feed = lax.linalg.triangular_solve(within, upper)
     order += size * jnp.arange(blocks)[:, None]
 
-    def turn(errors: Array, start: Array) -> tuple[Array, Any]:
+    def chunk(errors: Array, start: Array) -> tuple[Array, Any]:
         columns = lax.dynamic_slice_in_dim(order, start, width, 1).ravel()
-        owed = exact_dot(errors, lax.dynamic_slice_in_dim(feed, start, width, 2))
+        fed = exact_dot(errors, lax.dynamic_slice_in_dim(feed, start, width, 2))
         wanted = target[:, columns]
-        rounded = solve(wanted + owed.swapaxes(0, 1).reshape(wanted.shape), columns)
+        rounded = solve(wanted + fed.swapaxes(0, 1).reshape(wanted.shape), columns)
         new = (wanted - rounded.values).reshape(-1, blocks, width).swapaxes(0, 1)
         return lax.dynamic_update_slice_in_dim(errors, new, start, 2), (columns, rounded)
 
     errors = jnp.zeros((blocks, len(target), size), jnp.float32)
-    columns, rounded = lax.scan(turn, errors, jnp.arange(0, size, width))[1]
+    columns, rounded = lax.scan(chunk, errors, jnp.arange(0, size, width))[1]
     back = jnp.argsort(columns.ravel())
     return jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1)[:, back], rounded)
 

@@ -1,4 +1,4 @@
-"""The solver: the codes of one layer that best keep its outputs."""
+"""The GPTQ solver: it finds the codes that best preserve one layer's outputs."""
 
 import dataclasses
 import functools
@@ -25,11 +25,11 @@ _BASIS = ("format", "dtype", "order", "smoothing")
 
 
 class Statistics(NamedTuple):
-    """What a layer saw. With inputs X, its outputs should be `X @ weight + miss`.
+    """A layer's calibration statistics. For inputs X, the target is `X @ weight + residual`.
 
     Attributes:
         hessian: X.T @ X.
-        cross: X.T @ miss, if there is a miss to make up for.
+        cross: X.T @ residual, if there is a residual to compensate for.
         outputs: [blocks, size, size]: the diagonal blocks of the loss's Hessian in the outputs.
     """
 
@@ -39,11 +39,11 @@ class Statistics(NamedTuple):
 
 
 class Damping(NamedTuple):
-    """What is added to a Hessian's diagonal, as a share of the diagonal's mean.
+    """What is added to a Hessian's diagonal, as a fraction of the diagonal's mean.
 
     Attributes:
-        rounding: Holds the codes near the target, on inputs unlike those seen.
-        regression: Holds the target near the weight.
+        rounding: Keeps the codes near the target, which helps on unseen inputs.
+        regression: Keeps the target near the weight.
         outputs: As `rounding`, for the feedback between outputs.
     """
 
@@ -59,7 +59,7 @@ class Solution(NamedTuple):
     """A solved layer.
 
     Attributes:
-        error: Its error on the inputs seen, as a share of plain rounding's. At most 1.
+        error: Its error on the inputs seen, relative to round-to-nearest's. At most 1.
         note: What was done about statistics that could not be used as they were, if anything.
     """
 
@@ -81,7 +81,7 @@ def solve(
     Groups stay in place, so the result needs no permutation when it runs.
 
     Args:
-        smooth: Give a new grid smoothing factors to carry. By default, if its format needs them.
+        smooth: Add smoothing factors when `grid` is a format. By default, if it needs them.
 
     Example:
         >>> x = jax.random.normal(jax.random.key(0), (256, 8)) @ jnp.ones((8, 32))
@@ -194,9 +194,11 @@ def _keep_grid(
 
     def columns_of(wanted: Array, columns: Array) -> Rounded:
         scales, zeros = jax.tree.map(lambda a: a[:, columns][group], grid)
-        codes, moved = feedback.on_grid(wanted, jnp.zeros_like(wanted), feed, scales, zeros, fmt)
+        codes, residuals = feedback.on_grid(
+            wanted, jnp.zeros_like(wanted), feed, scales, zeros, fmt
+        )
         values = grids.decode(codes, scales, zeros, fmt)
-        return Rounded(codes, _unless_failed(values, moved, pivots), scales[:1], None)
+        return Rounded(codes, _unless_failed(values, residuals, pivots), scales[:1], None)
 
     rounded = feedback.over_outputs(target[order], outputs, columns_of)
     back = jnp.argsort(order)
@@ -206,7 +208,7 @@ def _keep_grid(
 def _search_grid(
     target: Array, hessian: Array, outputs: Array, like: QuantizedArray
 ) -> tuple[QuantizedArray, Array]:
-    """A group's grid is chosen as it is rounded, so its inputs follow one another."""
+    """Chooses each group's scale as it is rounded, so a group's inputs are rounded together."""
     inputs, fmt = len(target), like.format
     length = fmt.group_length(inputs)
     # Inputs that fill a short last group have no weight, no importance and no feedback.
@@ -231,5 +233,5 @@ def _search_grid(
 
 
 def _unless_failed(values: Array, *used: Array) -> Array:
-    """A NaN rounds to some code, and would otherwise pass unseen."""
+    """Returns NaN if anything in `used` is not finite. Rounding alone would hide a NaN."""
     return jnp.where(all_finite(used), values, jnp.nan)

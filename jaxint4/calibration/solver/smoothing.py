@@ -7,11 +7,11 @@ from jax import Array
 from jaxint4.core.formats.format import Format
 
 _LARGEST_FACTOR = 16.0  # keeps float16 weights and activations in range
-_FLOOR = 1e-3  # of the mean, for inputs and rows that are all but zero
+_FLOOR = 1e-3  # of the mean, for inputs and rows that are almost zero
 
 
 def is_wanted(fmt: Format, asked: bool | None) -> bool:
-    """Eight bits have room for an outlier among 64 inputs, and four do not."""
+    """By default only 4-bit activations are smoothed: 8 bits have enough range for outliers."""
     return fmt.activations == "int4" if asked is None else asked
 
 
@@ -24,8 +24,8 @@ def for_layer(kernel: Array, hessian: Array) -> Array:
 def balancing(input_squares: Array, row_squares: Array) -> Array:
     """Returns the factors to divide inputs by, and multiply rows by, for the least rounding error.
 
-    Each side's error grows with its own mean square and is felt through the other's, so the best
-    factors give an input and its row the same size.
+    The rounding error of an input is multiplied by its row of weights, and the other way round, so
+    the best factors give the two the same magnitude.
     """
 
     def relative(squares: Array) -> Array:

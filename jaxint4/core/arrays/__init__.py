@@ -1,1 +1,1 @@
-"""The values that stand where a weight stood."""
+"""`QuantizedArray` and `LoraArray`, which take the place of a float weight in a tree."""

@@ -1,4 +1,4 @@
-"""Visiting a float weight a few panels at a time, so that the temporaries stay in cache."""
+"""Processing a float weight a few panels at a time, so that the temporaries stay in cache."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ class Blocks:
     """How a stack of weights is cut into blocks of output channels.
 
     Attributes:
-        shape: Of one weight.
+        shape: The shape of one weight of the stack.
         width: A block's channels are a multiple of this.
     """
 
@@ -54,9 +54,8 @@ class Blocks:
         """Returns a block as [panels, inputs, 64]."""
         matrix, place = jnp.divmod(index, self._per_matrix)
         block = lax.dynamic_index_in_dim(matrices, matrix)
-        block = lax.dynamic_slice_in_dim(block, place * self._channels, self._channels, self._axis)[
-            0
-        ]
+        start = place * self._channels
+        block = lax.dynamic_slice_in_dim(block, start, self._channels, self._axis)[0]
         if not self._is_table:
             return packing.to_panels(block)
         # A transposition on its own runs four times as fast as one fused with its neighbours.
@@ -72,14 +71,14 @@ class Blocks:
         """
         axis = 3 - self._axis
 
-        def spread(values: Array) -> Array:
+        def per_group(values: Array) -> Array:
             panels = values.reshape(len(matrices), -1, values.shape[2], packing.PANEL)
             values = jax.vmap(packing.from_panels)(panels)
             return jnp.expand_dims(values.mT if self._is_table else values, axis + 1)
 
         padded = packing.pad_axis(matrices, axis, length)
         groups = padded.reshape(*padded.shape[:axis], -1, length, *padded.shape[axis + 1 :])
-        result = fn(groups, lax.optimization_barrier(jax.tree.map(spread, found)))
+        result = fn(groups, lax.optimization_barrier(jax.tree.map(per_group, found)))
         return lax.slice_in_dim(result.reshape(padded.shape), 0, self.inputs, axis=axis)
 
     @property
@@ -97,10 +96,8 @@ class Blocks:
 
     @property
     def _channels(self) -> int:
-        panels, most = (
-            -(-self._outputs // self.width),
-            _WEIGHTS_AT_ONCE // self.inputs // self.width,
-        )
+        panels = -(-self._outputs // self.width)
+        most = _WEIGHTS_AT_ONCE // self.inputs // self.width
         return self.width * max(n for n in range(1, max(most, 1) + 1) if panels % n == 0)
 
     @property

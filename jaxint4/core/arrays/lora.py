@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.core.arrays.quantized import QuantizedArray, is_quantized
-from jaxint4.core.arrays.stand_in import stand_in, tracing
+from jaxint4.core.arrays.stand_in import WeightArray, stand_in, tracing
 from jaxint4.core.slow import warn_once
 
 _STATIC = {"static": True}
@@ -21,7 +21,7 @@ BFLOAT16 = np.dtype(jnp.bfloat16)
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class LoraArray:
+class LoraArray(WeightArray):
     """The weight `base + scale * (a @ b)`, of which only `a` and `b` train. It is a pytree.
 
     The factors follow the weight's own axes, so in a table [vocab, hidden], `a` is [vocab, rank].
@@ -33,7 +33,7 @@ class LoraArray:
         a: [*stack, rows, rank].
         b: [*stack, rank, columns].
         scale: alpha / rank, or alpha / sqrt(rank) when rank-stabilized.
-        dropout: The share of the adapter's inputs that training drops.
+        dropout: The fraction of the adapter's inputs that training drops.
         compute_dtype: What the factors are rounded to for a product. Sums are float32.
         key: Draws the dropout mask; see `with_dropout`. Without one, nothing is dropped.
     """
@@ -62,14 +62,6 @@ class LoraArray:
         return self.base.shape
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def dtype(self) -> np.dtype:
         return self.base.dtype
 
@@ -91,9 +83,7 @@ class LoraArray:
     @functools.partial(jax.jit, static_argnames="dtype")
     def dequantize(self, dtype: DTypeLike | None = None) -> Array:
         """Returns the dense sum, rounded once, to the base's type unless another is given."""
-        dtype = self.dtype if dtype is None else jnp.dtype(dtype)
-        if not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(f"dequantize returns floats, not {dtype}.")
+        dtype = self._float_type(dtype)
         base = lax.stop_gradient(self.get_value().base)
         wide = base.dequantize(jnp.float32) if is_quantized(base) else jnp.float32(base)
         return (wide + self.update()).astype(dtype)
@@ -106,7 +96,7 @@ class LoraArray:
         return found + self.scale * jnp.matmul(a, b, preferred_element_type=jnp.float32)
 
     def get_value(self) -> "LoraArray":
-        """How an NNX layer reads its kernel: the same weight, out of any variables."""
+        """How an NNX layer reads its kernel: the same weight, with its variables unwrapped."""
 
         def boxed(node: Any) -> bool:
             return node is not self and hasattr(node, "get_raw_value")
@@ -126,23 +116,6 @@ class LoraArray:
             "Use jaxint4.fuse, matmul or Int4Dense."
         )
         return self.dequantize(jnp.promote_types(self.dtype, jnp.float32))
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.__jax_array__(), dtype, copy=copy)
-
-    def __getitem__(self, index: Any) -> Array:
-        return self.__jax_array__()[index]
-
-    __iter__ = None
-
-    def unbox(self) -> Array:
-        """How a linen layer reads its kernel; the next two are the rest of that protocol."""
-        return self.__jax_array__()
-
-    def add_axis(self, index: int, params: Any) -> "LoraArray":
-        return self
-
-    remove_axis = add_axis
 
 
 def is_lora(value: object) -> TypeGuard[LoraArray]:

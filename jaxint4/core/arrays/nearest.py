@@ -1,4 +1,4 @@
-"""Rounding one array to the nearest level."""
+"""Round-to-nearest quantization of one array."""
 
 import dataclasses
 import functools
@@ -28,7 +28,6 @@ from jaxint4.core.formats import grids, packing
 from jaxint4.core.formats.format import Format
 from jaxint4.core.formats.packing import PANEL
 from jaxint4.core.formats.rotation import rotate
-from jaxint4.core.formats.scales import read_scales, store_scales
 
 # Below this, a weight's steps are subnormal, which XLA flushes to zero.
 _SMALLEST_PEAK = np.float32(2.0**-110)
@@ -65,7 +64,7 @@ def quantize_array(
         stored = _rotated(weight, fmt.rotation, in_axes, stack_ndim)
     if mesh and weight.ndim == 2 and len(in_axes) == 1 and not stack_ndim:
         split = sharding.split_like(weight, in_axes[0], fmt, layout)
-        quantized, extremes = _round_pieces(stored, fmt.plain, in_axes, layout, split, mesh)
+        quantized, extremes = _round_shards(stored, fmt.plain, in_axes, layout, split, mesh)
     else:
         quantized, extremes = _round(stored, fmt.plain, in_axes, stack_ndim, layout)
     _check_magnitudes(extremes, name)
@@ -82,7 +81,7 @@ def fake_quantize_array(
 ) -> Array:
     """Returns `quantize_array(...).dequantize()` without packing. Its derivative is 1."""
     weight, in_axes, stack_ndim = _checked(weight, fmt, axes, stack_ndim, name)
-    values, extremes = _snap(weight, fmt, in_axes, stack_ndim)
+    values, extremes = _fake_quantize(weight, fmt, in_axes, stack_ndim)
     _check_magnitudes(extremes, name)
     return values
 
@@ -120,18 +119,18 @@ def _as_jax_float(weight: np.ndarray) -> np.ndarray:
 
 
 def _check_magnitudes(found: Array, name: str) -> None:
-    """Takes the [*stack, P, 2] bits from `_fit`, which compare as their floats do."""
+    """Refuses NaN, infinite and too small weights, given `_Fitted.extremes` as [*stack, P, 2]."""
     if isinstance(found, jax.core.Tracer):
         return
     extremes = sharding.to_host(found)
-    peaks, faintest = extremes[..., 0].max(-1), extremes[..., 1].min()
+    peaks, smallest = extremes[..., 0].max(-1), extremes[..., 1].min()
     if peaks.max() > _FLOAT32.max.view(np.int32):
         raise ValueError(
             f"{name} holds NaN or infinite values (as float32), which cannot be quantized."
         )
-    faint_matrix = ((peaks > 0) & (peaks < _SMALLEST_PEAK.view(np.int32))).any()
-    if faint_matrix or faintest < _FLOAT32.tiny.view(np.int32):
-        part, limit = ("it", _SMALLEST_PEAK) if faint_matrix else ("a group", _FLOAT32.tiny)
+    tiny_matrix = ((peaks > 0) & (peaks < _SMALLEST_PEAK.view(np.int32))).any()
+    if tiny_matrix or smallest < _FLOAT32.tiny.view(np.int32):
+        part, limit = ("it", _SMALLEST_PEAK) if tiny_matrix else ("a group", _FLOAT32.tiny)
         raise ValueError(
             f"{name} is too small for a 16-bit scale: all of {part} lies below {limit:.1e}. "
             "Multiply it by a constant, set those weights to zero, or skip it."
@@ -143,8 +142,8 @@ def _rotated(
     weight: Array, block: int, in_axes: tuple[int, ...], stack_ndim: int, inverse: bool = False
 ) -> Array:
     def one_weight(one: Array) -> Array:
-        turned = rotate(to_matrix(one, in_axes), block, 0, inverse=inverse)
-        return from_matrix(turned, one.shape, in_axes)
+        rotated = rotate(to_matrix(one, in_axes), block, 0, inverse=inverse)
+        return from_matrix(rotated, one.shape, in_axes)
 
     return over_stack(one_weight, stack_ndim)(weight)
 
@@ -181,7 +180,7 @@ def _pass_tangent(
     return (values, extremes), (*tangents, np.zeros(extremes.shape, jax.dtypes.float0))
 
 
-_snap = jax.jit(_straight_through, static_argnums=(1, 2, 3))
+_fake_quantize = jax.jit(_straight_through, static_argnums=(1, 2, 3))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -200,16 +199,16 @@ def _round(
         codes, zeros = from_groups(codes, blocks.inputs), None if zeros is None else zeros[:, :, 0]
         return pack(codes, scales, zeros, meta, format=fmt, **static), extremes
 
-    # Or XLA packs each word again for every code that is read from it in the same program.
+    # Without the barrier, XLA packs a word again for each code that the same program reads.
     parts = lax.optimization_barrier(lax.map(one_block, jnp.arange(blocks.count)))
     return jax.tree.map(lambda leaf: leaf.reshape(*stack, -1, *leaf.shape[2:]), parts)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
-def _round_pieces(
+def _round_shards(
     weight: Array, fmt: Format, in_axes: tuple[int], layout: packing.Layout, split: Split, mesh: Any
 ) -> tuple[QuantizedArray, Array]:
-    """Each device rounds its own piece of a matrix."""
+    """Each device rounds its own shard of a matrix."""
     pieces, extremes = jax.shard_map(
         lambda piece: _round(piece, fmt, in_axes, 0, layout),
         mesh=mesh,
@@ -232,7 +231,8 @@ class _Fitted(NamedTuple):
     Attributes:
         grid: The float32 scales and the zero points, which broadcast to the groups.
         scales: As they are stored.
-        extremes: int32[P, 2]: the bits of the largest and of the smallest nonzero peak.
+        extremes: int32[P, 2]: the largest and the smallest nonzero of the groups' peak
+            magnitudes, as float32 bits, which sort as the floats do.
     """
 
     grid: tuple[Array, Array | None]
@@ -253,11 +253,12 @@ def _fit(exact: Array, fmt: Format) -> _Fitted:
     high, low = (lax.bitcast_convert_type(side, jnp.float32) for side in (high, low))
     largest = _FLOAT32.max.view(np.int32)
     normal = (peaks >= _FLOAT32.tiny.view(np.int32)) & (peaks <= largest)
-    wanted = jnp.maximum(grids.covering_scales(-low, high, fmt), _FLOAT32.tiny)
+    wanted = jnp.maximum(fmt.offset.covering_scales(-low, high), _FLOAT32.tiny)
     # Under jit nothing can raise, so a group that has no scale becomes NaN.
-    stored, meta = store_scales(jnp.where(normal, wanted, jnp.where(peaks, jnp.nan, 0)), fmt)
-    scales = read_scales(stored, meta).astype(jnp.float32)
-    grid = scales[:, :, None], grids.zero_points(-low[:, :, None], scales[:, :, None], fmt)
-    faintest = jnp.where(peaks, peaks, largest).min((1, 2))
-    extremes = jnp.stack([peaks.max((1, 2)), faintest], -1)
+    wanted = jnp.where(normal, wanted, jnp.where(peaks, jnp.nan, 0))
+    stored, meta = fmt.scale_codec.store(wanted)
+    scales = fmt.scale_codec.read(stored, meta).astype(jnp.float32)
+    grid = scales[:, :, None], fmt.offset.zero_points(-low[:, :, None], scales[:, :, None])
+    smallest = jnp.where(peaks, peaks, largest).min((1, 2))
+    extremes = jnp.stack([peaks.max((1, 2)), smallest], -1)
     return _Fitted(grid, stored, meta, extremes)

@@ -1,4 +1,4 @@
-"""The value that stands where a weight stood."""
+"""`QuantizedArray`: a weight as packed codes and scales."""
 
 import dataclasses
 import functools
@@ -12,19 +12,18 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxint4.core.arrays.stand_in import stand_in, tracing
+from jaxint4.core.arrays.stand_in import WeightArray, stand_in, tracing
 from jaxint4.core.formats import grids, packing
 from jaxint4.core.formats.format import Format
 from jaxint4.core.formats.packing import PANEL, Layout
 from jaxint4.core.formats.rotation import rotate
-from jaxint4.core.formats.scales import read_scales
 from jaxint4.core.slow import warn_once
 
 _STATIC = {"static": True}
 
 
 class Split(NamedTuple):
-    """The mesh axes that a matrix's inputs and outputs are shared out over; see `sharding`."""
+    """The mesh axes that a matrix's inputs and outputs are sharded over; see `sharding`."""
 
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
@@ -32,7 +31,7 @@ class Split(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class QuantizedArray:
+class QuantizedArray(WeightArray):
     """A packed weight, or a stack of them. It is a pytree.
 
     One weight is held as a matrix [inputs, outputs] whose inputs are its `in_axes`, flattened, and
@@ -54,7 +53,7 @@ class QuantizedArray:
         in_axes: The axes of `weight_shape` that a product contracts, and groups lie along.
         dtype: The type that `dequantize` returns.
         layout: The order of the codes in `words`.
-        split: How the leaves lie on a mesh. It steers products, and never changes their result.
+        split: How the leaves are sharded. It affects a product's speed, never its result.
         order: int32[inputs], for a weight whose groups are not runs of inputs, as with GPTQ's
             act-order: stored row r belongs to input `order[r]`. `codes` undoes this.
         smoothing: float32[inputs]: positive factors that move range from inputs to the weight.
@@ -86,14 +85,6 @@ class QuantizedArray:
         return self.stack_shape + self.weight_shape
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def inputs(self) -> int:
         return math.prod(self.weight_shape[axis] for axis in self.in_axes)
 
@@ -103,12 +94,12 @@ class QuantizedArray:
 
     @property
     def nbytes(self) -> int:
-        """All that is held, padding too."""
+        """The bytes of all its arrays, including padding."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
     def bits_per_weight(self) -> float:
-        """Bits for codes, scales and zero points, padding aside."""
+        """Bits for codes, scales and zero points, not counting padding."""
         return self.format.bits_per_weight(self.inputs, 8 * self.scales.dtype.itemsize)
 
     @jax.jit
@@ -125,9 +116,7 @@ class QuantizedArray:
     @functools.partial(jax.jit, static_argnames="dtype")
     def dequantize(self, dtype: DTypeLike | None = None) -> Array:
         """Returns the dense weight, in its original type unless another is given."""
-        dtype = self.dtype if dtype is None else jnp.dtype(dtype)
-        if not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(f"dequantize returns floats, not {dtype}. codes() gives the integers.")
+        dtype = self._float_type(dtype)
 
         def matrix_of(one: QuantizedArray) -> Array:
             stored = packing.from_panels(one.decode())[:, : self.outputs]
@@ -153,7 +142,7 @@ class QuantizedArray:
         panels, lanes = jnp.divmod(flat % self.outputs, width)
 
         def lane_of(leaf: Array, axis: int = 2) -> Array:
-            # Each channel poses as a panel of copies of itself; XLA computes just the one we keep.
+            # Broadcast each channel to a whole panel. XLA computes only the column that is kept.
             lane = leaf[panels, *[slice(None)] * (axis - 1), lanes]
             return jnp.broadcast_to(jnp.expand_dims(lane, axis), (len(flat), *leaf.shape[1:]))
 
@@ -174,16 +163,16 @@ class QuantizedArray:
 
     @property
     def stored(self) -> "QuantizedArray":
-        """The stored matrix, as a weight that does nothing to its inputs."""
+        """The stored matrix M alone, with no rotation, order, smoothing or rounded activations."""
         return dataclasses.replace(self, format=self.format.plain, order=None, smoothing=None)
 
     def stored_inputs(self, x: Array, axis: int = -1) -> Array:
-        """Returns what one matrix's stored rows multiply, in float32 if it had to be computed."""
-        return self._turned(self._smoothed(x, axis, jnp.multiply), axis)
+        """Brings inputs to the stored basis. If that takes arithmetic, the result is float32."""
+        return self._rotated_and_permuted(self._smoothed(x, axis, jnp.multiply), axis)
 
     def stored_rows(self, matrix: Array, axis: int = 0) -> Array:
         """Brings a float weight, whose axis runs over one matrix's inputs, to the stored basis."""
-        return self._turned(self._smoothed(matrix, axis, jnp.divide), axis)
+        return self._rotated_and_permuted(self._smoothed(matrix, axis, jnp.divide), axis)
 
     def original_rows(self, matrix: Array, axis: int = 0) -> Array:
         """The inverse of `stored_rows`."""
@@ -197,7 +186,7 @@ class QuantizedArray:
         others = [other for other in range(array.ndim) if other != axis % array.ndim]
         return apply(array, jnp.expand_dims(self.smoothing, others).astype(array.dtype))
 
-    def _turned(self, array: Array, axis: int) -> Array:
+    def _rotated_and_permuted(self, array: Array, axis: int) -> Array:
         array = rotate(array, self.format.rotation, axis)
         return array if self.order is None else _permute(array, self.order, axis)
 
@@ -217,6 +206,19 @@ class QuantizedArray:
                 "over a tree, stop at quantized weights with is_leaf, and leave them as they are."
             )
 
+    def check_shapes(self, name: str, stack: tuple[int, ...]) -> None:
+        """Refuses packed arrays in "panels" that the format does not imply. Kernels trust them."""
+        for part, spec in packing.packed_types(self.inputs, self.outputs, self.format).items():
+            leaf = getattr(self, part)
+            shape, dtype = getattr(leaf, "shape", None), str(getattr(leaf, "dtype", None))
+            if (shape == stack + spec[0] and dtype in spec[1]) if spec else leaf is None:
+                continue
+            wanted = spec and f"{' or '.join(spec[1])} of shape {stack + spec[0]}"
+            raise ValueError(
+                f"the {part} of {name} do not suit its shape {self.weight_shape} and "
+                f"{self.format}: they must be {wanted}, got {dtype} of shape {shape}."
+            )
+
     def panels(self) -> tuple[Array, Array, Array | None, Array | None]:
         """Returns one matrix's words, scales, zeros and meta-scales, in panels of 64 channels."""
         leaves = self.words, self.scales, self.zeros, self.meta_scales
@@ -231,7 +233,7 @@ class QuantizedArray:
         words, scales, zeros, meta = self.panels()
         codes = packing.unpack_codes(words, bits, self.layout)[:, : self.inputs]
         zeros = None if zeros is None else packing.unpack_zeros(zeros, bits)[:, :groups]
-        return codes, read_scales(scales, meta)[:, :groups], zeros
+        return codes, self.format.scale_codec.read(scales, meta)[:, :groups], zeros
 
     def decode(self) -> Array:
         """Returns one matrix's values as float32[P, inputs, 64]."""
@@ -239,6 +241,14 @@ class QuantizedArray:
         zeros = None if zeros is None else zeros[:, :, None]
         values = grids.decode(to_groups(codes, self.format), scales[:, :, None], zeros, self.format)
         return from_groups(values, self.inputs)
+
+    def with_unpacked(
+        self, codes: Array, scales: Array, zeros: Array | None, meta_scales: Array | None
+    ) -> "QuantizedArray":
+        """Returns one matrix with these arrays in place of its own. See `pack`."""
+        packed = "words", "scales", "zeros", "meta_scales"
+        others = {name: value for name, value in vars(self).items() if name not in packed}
+        return pack(codes, scales, zeros, meta_scales, **others)
 
     def with_layout(self, layout: Layout) -> "QuantizedArray":
         """Returns the same values, packed for another backend."""
@@ -255,24 +265,6 @@ class QuantizedArray:
             "dense. Use jaxint4.fuse, matmul or Int4Dense, or call jaxint4.dequantize yourself."
         )
         return self.dequantize()
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.__jax_array__(), dtype, copy=copy)
-
-    def __getitem__(self, index: Any) -> Array:
-        """How an NNX layer reads its kernel."""
-        return self.__jax_array__()[index]
-
-    __iter__ = None  # or Python would iterate by index, and JAX's indices never run out
-
-    def unbox(self) -> Array:
-        """How a linen layer reads its kernel; the next two are the rest of that protocol."""
-        return self.__jax_array__()
-
-    def add_axis(self, index: int, params: Any) -> "QuantizedArray":
-        return self
-
-    remove_axis = add_axis
 
     def _as_weight(self, matrix_of: Callable[["QuantizedArray"], Array]) -> Array:
         def one_weight(one: QuantizedArray) -> Array:
@@ -350,14 +342,12 @@ def narrow(values: Array, dtype: DTypeLike) -> Array:
 @functools.partial(jax.jit, static_argnames="layout")
 def _repack(weight: QuantizedArray, layout: Layout) -> QuantizedArray:
     groups = weight.format.group_count(weight.inputs)
-    names = "format", "weight_shape", "in_axes", "dtype", "split"
-    static = {name: getattr(weight, name) for name in names}
 
     def one_matrix(one: QuantizedArray) -> QuantizedArray:
         codes, _, zeros = one.unpack()
         _, scales, _, meta = one.panels()
         meta = None if meta is None else meta[:, : -(-groups // packing.GROUPS_PER_ROW)]
-        basis = {"order": one.order, "smoothing": one.smoothing}
-        return pack(codes, scales[:, :groups], zeros, meta, **static, **basis, layout=layout)
+        other = dataclasses.replace(one, layout=layout)
+        return other.with_unpacked(codes, scales[:, :groups], zeros, meta)
 
     return over_stack(one_matrix, len(weight.stack_shape))(weight)

@@ -1,7 +1,7 @@
-"""How a matrix is cut into pieces over a mesh with axes "data" and "model".
+"""How a matrix is sharded over a mesh with axes "data" and "model".
 
-Each piece is a whole quantized matrix in its own right, so a device can make and multiply it alone.
-Products keep the pieces along "model" apart, and gather those along "data" for as long as they run.
+Each shard is itself a valid quantized matrix, so a device can quantize and multiply it alone.
+A product leaves the weight sharded along "model", and all-gathers it along "data" while it runs.
 """
 
 import dataclasses
@@ -49,16 +49,16 @@ def axis_for(length: int, mesh: AnyMesh, *axes: str) -> tuple[str, ...]:
 
 
 def units_of(inputs: int, fmt: Format | None, layout: packing.Layout) -> Units:
-    """What a piece's inputs and outputs must be multiples of, so that nothing shared is cut."""
+    """What a shard's inputs and outputs must be multiples of, so that no packed word is split."""
     if fmt is None:
         return 1, 1
-    groups = packing.GROUPS_PER_ROW if fmt.has_zero_points or fmt.double_quant else 1
+    groups = packing.GROUPS_PER_ROW if fmt.offset.bits or fmt.scale_codec.meta_bits else 1
     depth = math.lcm(groups * fmt.group_length(inputs), packing.padded_inputs(1, layout))
     return depth, packing.panel_width(layout)
 
 
 def choose_split(shape: tuple[int, int], units: Units, mesh: AnyMesh, by_inputs: bool) -> Split:
-    """Gives each mesh axis to the preferred side, or else to the other, or else to neither."""
+    """Shards the preferred dimension over each mesh axis, or else the other, or else neither."""
     sides: list[tuple[str, ...]] = [(), ()]
     for axis, order in ((MODEL, (0, 1) if by_inputs else (1, 0)), (DATA, (1, 0))):
         for side in order if count(mesh, (axis,)) > 1 else ():
@@ -69,7 +69,7 @@ def choose_split(shape: tuple[int, int], units: Units, mesh: AnyMesh, by_inputs:
 
 
 def split_like(matrix: Any, in_axis: int, fmt: Format, layout: packing.Layout) -> Split:
-    """The split for a placed float matrix once it is quantized: the same, if that cuts nothing."""
+    """The split for a sharded float matrix once it is quantized: the same, if the units allow."""
     shape = matrix.shape[in_axis], matrix.shape[1 - in_axis]
     along = (*matrix.sharding.spec, None, None)[in_axis]
     by_inputs = MODEL in (along if isinstance(along, tuple) else (along,))
@@ -77,7 +77,7 @@ def split_like(matrix: Any, in_axis: int, fmt: Format, layout: packing.Layout) -
 
 
 def fits(weight: QuantizedArray, mesh: AnyMesh) -> bool:
-    """Whether the weight's split still gives whole pieces, on this mesh and in its layout."""
+    """Whether the weight's split still gives valid shards, on this mesh and in its layout."""
     units = units_of(weight.inputs, weight.format, weight.layout)
     free = set(mesh.axis_names) - set(getattr(mesh, "manual_axes", ()))
     sides = zip(weight.split, (weight.inputs, weight.outputs), units, strict=True)
@@ -89,17 +89,17 @@ def fits(weight: QuantizedArray, mesh: AnyMesh) -> bool:
 
 
 def dense_spec(split: Split, in_axis: int, stack_ndim: int = 0) -> P:
-    """For the float matrix, whose inputs are its axis 0 or 1."""
+    """The partition spec of the float matrix, whose inputs are its axis 0 or 1."""
     return P(*[None] * stack_ndim, *(split[::-1] if in_axis else split))
 
 
 def leaf_spec(split: Split, stack_ndim: int = 0) -> P:
-    """For every packed array, in every layout: panels of outputs come first, then inputs."""
+    """The partition spec of every packed array, in any layout: outputs first, then inputs."""
     return dense_spec(split, 1, stack_ndim)
 
 
 def resized(weight: QuantizedArray, inputs: int, outputs: int, split: Split) -> QuantizedArray:
-    """Describes leaves that have become a piece of the matrix, or the whole of it."""
+    """Updates the weight's shape and split, after its arrays were sharded or gathered."""
     shape = (outputs, inputs) if weight.in_axes == (1,) else (inputs, outputs)
     return dataclasses.replace(weight, weight_shape=shape, split=split)
 
@@ -119,7 +119,7 @@ def place(array: Any, mesh: AnyMesh | None, spec: P = _EVERYWHERE) -> Any:
 
 
 def replicated(tree: Any) -> Any:
-    """Gives every device the whole of each array that is on a mesh."""
+    """Replicates each array that is on a mesh."""
 
     def one(array: Any) -> Any:
         if not isinstance(array, jax.core.Tracer):
@@ -131,7 +131,7 @@ def replicated(tree: Any) -> Any:
 
 
 def by_sequence(array: Array) -> Array:
-    """Under `jit`: shares [batch, time, ...] out along "data", by sequences or else by tokens."""
+    """Under `jit`: shards [batch, time, ...] along "data", by sequences or else by tokens."""
     if (mesh := traced_mesh(array)) is None:
         return array
     rows, tokens = (axis_for(length, mesh, DATA) for length in array.shape[:2])
@@ -139,7 +139,7 @@ def by_sequence(array: Array) -> Array:
 
 
 def to_host(array: Any) -> np.ndarray:
-    """Returns a whole array, wherever its pieces are. Every process must call it."""
+    """Returns a whole array, wherever its shards are. Every process must call it."""
     if not getattr(array, "is_fully_addressable", True):
         array = _gathered(array)
     return np.asarray(array)

@@ -1,20 +1,71 @@
-"""The dense array that a weight poses as while a function written for floats is traced."""
+"""Letting code that was written for float arrays read a quantized or adapted weight.
 
+Under `fuse` it gets a placeholder, which is never computed. Anywhere else it gets a dense copy.
+"""
+
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
+from jaxint4.core import _compat
 from jaxint4.core.slow import warn_once
 
-# True during such a trace. It keys jit's caches, so traces made with and without it never mix.
+# True while `fuse` traces. It keys jit's caches, so traces made with and without it never mix.
 tracing = jax.make_user_context(False)
 
 stand_in_p = Primitive("jaxint4_stand_in")
+
+
+class WeightArray:
+    """The protocols through which JAX, NumPy and Flax read a weight as an array."""
+
+    shape: Any
+    dtype: Any
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __jax_array__(self) -> Array:
+        raise NotImplementedError
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.__jax_array__(), dtype, copy=copy)
+
+    def __getitem__(self, index: Any) -> Array:
+        """How an NNX layer reads its kernel."""
+        return self.__jax_array__()[index]
+
+    __iter__ = None  # or Python would iterate by index forever, since JAX raises no IndexError
+
+    def unbox(self) -> Array:
+        """How a linen layer reads its kernel. `add_axis` and `remove_axis` complete that API."""
+        return self.__jax_array__()
+
+    def add_axis(self, index: int, params: Any) -> Self:
+        return self
+
+    remove_axis = add_axis
+
+    def _float_type(self, dtype: DTypeLike | None) -> np.dtype:
+        dtype = self.dtype if dtype is None else jnp.dtype(dtype)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(
+                f"dequantize returns floats, not {dtype}. QuantizedArray.codes gives the integers."
+            )
+        return dtype
 
 
 def stand_in(weight: Any, name: str | None = None) -> Array:
@@ -38,14 +89,12 @@ def _dense(*leaves: Array, tree: Any, name: str) -> Array:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
-    def dense(moved: dict[int, Array]) -> Array:
-        weight = params["tree"].unflatten(moved.get(i, leaf) for i, leaf in enumerate(primals))
-        return weight.dequantize()
-
     warn_once(f"the gradient of {params['name']} is dense. Take gradients outside fuse.")
-    moving = {i: dot for i, dot in enumerate(tangents) if type(dot) is not ad.Zero}
-    tangent = jax.jvp(dense, [{i: primals[i] for i in moving}], [moving])[1]
-    return stand_in_p.bind(*primals, **params), tangent
+    tangent = _compat.tangent_of(
+        lambda leaves: params["tree"].unflatten(leaves).dequantize(), primals, tangents
+    )
+    result = stand_in_p.bind(*primals, **params)
+    return result, jnp.zeros_like(result) if tangent is None else tangent
 
 
 def _batch(leaves: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:

@@ -1,1 +1,1 @@
-"""What a quantized weight is made of, and how it lies in memory."""
+"""Quantization formats, the pieces that they are made of, and their layout in memory."""

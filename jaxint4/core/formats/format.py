@@ -1,32 +1,26 @@
-"""What a quantized weight is made of."""
+"""`Format`: an element grid, a scale codec, an offset and a group size."""
 
 import dataclasses
 import math
 import numbers
 from typing import Literal, get_args
 
+from jaxint4.core.formats.elements import ELEMENTS, Elements, Table
+from jaxint4.core.formats.offsets import NoOffset, ZeroPoints
+from jaxint4.core.formats.scales import SCALES_PER_BLOCK as SCALES_PER_BLOCK
+from jaxint4.core.formats.scales import DoubleQuantized, ScaleCodec
+
 Grid = Literal["int4", "nf4", "fp4", "int8"]
 DoubleQuant = Literal["int8", "fp8"]
 Activations = Literal["int8", "int4"]
 
-SCALES_PER_BLOCK = 256
 ROTATIONS = tuple(2**power for power in range(1, 11))
-
-# NormalFloat: Dettmers et al., "QLoRA" (2023), appendix E.
-_NF4 = (
-    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-)  # fmt: skip
-# E2M1 in its own bit order, divided by its largest value.
-_FP4 = tuple(sign * value / 6 for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
-_LEVELS = {"nf4": _NF4, "fp4": _FP4}
+_STRIDE_UNITS = {"int8": 1, "fp8": 16}
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """A grid of levels, and how many weights share each scale.
+    """How a weight is quantized: the values that its codes stand for, and its scales.
 
     Attributes:
         grid: "int4", "nf4", "fp4", or "int8" for the layers that need more.
@@ -52,16 +46,14 @@ class Format:
     rotation: int | None = None
 
     def __post_init__(self) -> None:
-        if self.grid not in get_args(Grid):
-            raise ValueError(f"grid must be one of {get_args(Grid)}, got {self.grid!r}.")
-        if self.double_quant not in (None, *get_args(DoubleQuant)):
-            raise ValueError(
-                f"double_quant must be None, 'int8' or 'fp8', got {self.double_quant!r}."
-            )
-        if self.activations not in (None, *get_args(Activations)):
-            raise ValueError(
-                f"activations must be None, 'int8' or 'int4', got {self.activations!r}."
-            )
+        choices = {
+            "grid": get_args(Grid),
+            "double_quant": (None, *get_args(DoubleQuant)),
+            "activations": (None, *get_args(Activations)),
+        }
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise ValueError(f"{name} must be one of {allowed}, got {value!r}.")
         if self.rotation is not None:
             if self.rotation not in ROTATIONS:
                 raise ValueError(
@@ -72,7 +64,7 @@ class Format:
         if not isinstance(self.symmetric, bool):
             raise TypeError(f"symmetric must be True or False, got {self.symmetric!r}.")
         if self.table is not None:
-            table, usual = tuple(map(float, self.table)), _LEVELS.get(self.grid)
+            table, usual = tuple(map(float, self.table)), ELEMENTS[self.grid].levels
             if not usual or len(table) != 16 or not all(map(math.isfinite, table)):
                 raise ValueError(f"A table is 16 finite levels for nf4 or fp4, got {self.table}.")
             if not any(table):
@@ -101,22 +93,37 @@ class Format:
 
     @property
     def plain(self) -> "Format":
-        """The format of the stored matrix alone, which does nothing to its inputs."""
+        """This format without `activations` and `rotation`, which act on a product's inputs."""
         return dataclasses.replace(self, activations=None, rotation=None)
+
+    @property
+    def elements(self) -> Elements:
+        return Table(self.table) if self.table else ELEMENTS[self.grid]
+
+    @property
+    def offset(self) -> NoOffset | ZeroPoints:
+        return NoOffset(self.elements) if self.symmetric or self.levels else ZeroPoints(self.bits)
+
+    @property
+    def scale_codec(self) -> ScaleCodec:
+        if self.double_quant is None:
+            return ScaleCodec()
+        # Clipping a group by the same fraction costs a finer grid many more steps.
+        return DoubleQuantized(_STRIDE_UNITS[self.double_quant], round_up=self.bits > 4)
 
     @property
     def bits(self) -> int:
         """Bits in one code."""
-        return 8 if self.grid == "int8" else 4
+        return self.elements.bits
 
     @property
     def levels(self) -> tuple[float, ...] | None:
         """The value of each code at scale 1, or None for an integer grid."""
-        return self.table or _LEVELS.get(self.grid)
+        return self.elements.levels
 
     @property
     def has_zero_points(self) -> bool:
-        return not (self.symmetric or self.levels)
+        return isinstance(self.offset, ZeroPoints)
 
     @property
     def midpoint(self) -> int:
@@ -131,10 +138,13 @@ class Format:
         """Groups in one output channel, a short last one included."""
         return -(-inputs // self.group_length(inputs))
 
+    def kernel_group(self, inputs: int) -> int | None:
+        """The group size, or None if one group covers all these inputs."""
+        return self.group_size if self.group_count(inputs) > 1 else None
+
     def bits_per_weight(self, inputs: int, scale_bits: int = 16) -> float:
-        """Bits for codes, scales and zero points, padding aside."""
-        scale = 8 + 32 / SCALES_PER_BLOCK if self.double_quant else scale_bits
-        per_group = scale + self.bits * self.has_zero_points
+        """Bits for codes, scales and zero points, not counting padding."""
+        per_group = self.scale_codec.bits(scale_bits) + self.offset.bits
         return self.bits + per_group * self.group_count(inputs) / inputs
 
 

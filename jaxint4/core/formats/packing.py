@@ -1,4 +1,4 @@
-"""How codes, scales and zero points lie in memory.
+"""The layout of codes, scales and zero points in memory.
 
 Every array is cut into panels of 64 output channels, and the panel is its first axis.
 With P panels, K padded inputs, G padded groups and b bits in a code:
@@ -22,15 +22,16 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxint4.core.formats.format import Format
+from jaxint4.core.formats.scales import GROUPS_PER_ROW
 from jaxint4.core.platform import default_platform
 
 Layout = Literal["panels", "tiles", "lanes"]
 PANEL = 64
 TILE_DEPTH = 256
 SLAB_DEPTH = 128
-GROUPS_PER_ROW = 4  # of `zeros`, and of a block of double-quantized scales
 
 
 def default_layout() -> Layout:
@@ -44,7 +45,7 @@ def panel_width(layout: Layout) -> int:
 
 
 def padded_inputs(inputs: int, layout: Layout) -> int:
-    return inputs + -inputs % {"panels": 8, "tiles": TILE_DEPTH, "lanes": SLAB_DEPTH}[layout]
+    return round_up(inputs, {"panels": 8, "tiles": TILE_DEPTH, "lanes": SLAB_DEPTH}[layout])
 
 
 def padded_groups(inputs: int, fmt: Format, layout: Layout) -> int:
@@ -52,6 +53,29 @@ def padded_groups(inputs: int, fmt: Format, layout: Layout) -> int:
     if fmt.group_count(inputs) == 1:
         return 1
     return -(-padded_inputs(inputs, layout) // fmt.group_length(inputs))
+
+
+def packed_types(
+    inputs: int, outputs: int, fmt: Format
+) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]] | None]:
+    """The shape and allowed types of each array of a matrix in "panels"; None if it has none."""
+    panels, groups = -(-outputs // PANEL), padded_groups(inputs, fmt, "panels")
+    words, rows = padded_inputs(inputs, "panels") * fmt.bits // 32, -(-groups // GROUPS_PER_ROW)
+    zeros = (panels, rows, PANEL), (zeros_type(fmt.bits).name,)
+    return {
+        "words": ((panels, words, PANEL), ("uint32",)),
+        "scales": ((panels, groups, PANEL), fmt.scale_codec.dtypes),
+        "zeros": zeros if fmt.has_zero_points else None,
+        "meta_scales": ((panels, rows), ("int32",)) if fmt.scale_codec.meta_bits else None,
+    }
+
+
+def zeros_type(bits: int) -> np.dtype:
+    return np.dtype(f"uint{GROUPS_PER_ROW * bits}")
+
+
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
 
 
 def pad_axis(array: Array, axis: int, multiple: int) -> Array:
@@ -78,7 +102,7 @@ def pair_panels(array: Array) -> Array:
 
 
 def unpair_panels(array: Array) -> Array:
-    """The inverse of `pair_panels`, but for a last panel of padding."""
+    """The inverse of `pair_panels`, except that a last panel of padding stays."""
     pairs = array.reshape(len(array), -1, 2, *[PANEL] * (array.ndim - 2)).swapaxes(1, 2)
     return pairs.reshape(-1, *pairs.shape[2:])
 
@@ -111,7 +135,7 @@ def unpack_codes(words: Array, bits: int, layout: Layout) -> Array:
 def pack_zeros(zeros: Array, bits: int) -> Array:
     """uint8[P, G, 64] -> words."""
     rows = pad_axis(zeros, 1, GROUPS_PER_ROW).reshape(len(zeros), -1, GROUPS_PER_ROW, PANEL)
-    return join_words(rows, range(0, 4 * bits, bits), 2, np.uint16 if bits == 4 else np.uint32)
+    return join_words(rows, range(0, 4 * bits, bits), 2, zeros_type(bits))
 
 
 def unpack_zeros(words: Array, bits: int) -> Array:
@@ -123,8 +147,8 @@ def _paired(bits: int) -> list[int]:
     return [half + shift for shift in range(0, 16, bits) for half in (0, 16)]
 
 
-def join_words(fields: Array, shifts: range | list[int], axis: int, dtype: type) -> Array:
-    """Folds an axis into words, with field i at bit shifts[i]."""
+def join_words(fields: Array, shifts: range | list[int], axis: int, dtype: DTypeLike) -> Array:
+    """Packs an axis into words, with field i at bit shifts[i]."""
     parts = jnp.unstack(fields.astype(dtype), axis=axis)
     words = parts[0] << shifts[0]
     for part, shift in zip(parts[1:], shifts[1:], strict=True):

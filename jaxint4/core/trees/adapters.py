@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxint4.core._compat import is_variable
 from jaxint4.core.arrays.lora import LoraArray, base_of, is_lora, split_axes
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.paths import Patterns, as_patterns, list_names, matches, path_name, select
 from jaxint4.core.trees import quantizing
-from jaxint4.core.trees.calls import is_variable
 from jaxint4.core.trees.leaves import Leaf, is_float, map_weights, named_leaves
 from jaxint4.core.trees.meshes import with_factors_placed
 
@@ -49,7 +49,7 @@ def add_lora(
             named "kernel", or the linear layers that `fn` shows.
         skip: Globs for weights to leave out of those.
         rank_stabilized: Multiply by alpha / sqrt(rank) instead.
-        dropout: The share of each adapter's inputs to drop in training.
+        dropout: The fraction of each adapter's inputs to drop in training.
         axes: As in `quantize`, for dense weights with three or more axes.
         compute_dtype: The type of the adapters' products.
         fn: As in `quantize`, with `args`.
@@ -86,7 +86,7 @@ def add_lora(
             return base
         stack, inputs_first, rows, columns = _as_matrix(name, base, *given.get(name, ()))
         shapes = (*stack, rows, rank), (*stack, rank, columns)
-        a, b = _start(key_of[name], shapes, inputs_first)
+        a, b = _initial_factors(key_of[name], shapes, inputs_first)
         base = base if is_quantized(base) else jnp.asarray(base)
         lora = LoraArray(base, a, b, scale, float(dropout), jnp.dtype(compute_dtype))
         return with_factors_placed(lora)
@@ -131,7 +131,7 @@ def combine(trainable: Any, frozen: Any) -> Any:
 def with_dropout(tree: Any, key: Array) -> Any:
     """Returns the tree for one training step: adapters that have dropout draw it from `key`.
 
-    An NNX model shares its variables with the result, so its statistics and streams advance.
+    An NNX model shares its variables with the result, so batch statistics and RNGs advance.
     """
     nodes, structure = jax.tree.flatten(tree, lambda node: is_lora(node) or is_variable(node))
     dropping = [i for i, node in enumerate(nodes) if is_lora(node) and node.dropout]
@@ -194,8 +194,8 @@ def _as_matrix(
     return base.shape[:stack], stack + in_axes[0] in rows, sizes[0], sizes[1]
 
 
-def _start(key: Array, shapes: Any, inputs_first: bool) -> tuple[Array, Array]:
-    """The factor that meets the inputs is uniform within 1/sqrt(inputs), and the other is zero."""
+def _initial_factors(key: Array, shapes: Any, inputs_first: bool) -> tuple[Array, Array]:
+    """The factor on the input side is uniform within 1/sqrt(inputs), and the other is zero."""
     bound = (shapes[0][-2] if inputs_first else shapes[1][-1]) ** -0.5
     drawn = jax.random.uniform(key, shapes[not inputs_first], jnp.float32, -bound, bound)
     zero = jnp.zeros(shapes[inputs_first], jnp.float32)

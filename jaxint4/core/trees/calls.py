@@ -1,23 +1,23 @@
-"""Passing any arguments through a trace: arrays as arrays, and all else as it is."""
+"""Passing any arguments through `jit`: arrays are traced, and all else is static."""
 
 import dataclasses
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxint4.core._compat import flax_class, is_variable
 from jaxint4.core.arrays.quantized import QuantizedArray, is_quantized
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 _TRACED = (*_ARRAYS, QuantizedArray, jax.Ref)
 
 
-class _Fixed(NamedTuple):
+class _Static(NamedTuple):
     kind: type  # or 1, 1.0 and True would share a trace
     value: Any
 
@@ -34,12 +34,12 @@ class Packed:
 
     traced: list[Any]
     structure: Any = dataclasses.field(metadata={"static": True})
-    slots: tuple[int | _Fixed, ...] | None = dataclasses.field(metadata={"static": True})
+    slots: tuple[int | _Static, ...] | None = dataclasses.field(metadata={"static": True})
 
     def unpack(self) -> Any:
         if self.slots is None:
             return self.structure.unflatten(self.traced)
-        leaves = (s.value if isinstance(s, _Fixed) else self.traced[s] for s in self.slots)
+        leaves = (s.value if isinstance(s, _Static) else self.traced[s] for s in self.slots)
         return self.structure.unflatten(leaves)
 
 
@@ -52,7 +52,7 @@ def pack(tree: Any) -> Packed:
     leaves, structure = jax.tree.flatten(tree, lambda x: is_quantized(x) or is_variable(x))
     traced: list[Any] = []
     places: dict[int, int] = {}
-    slots: list[int | _Fixed] = []
+    slots: list[int | _Static] = []
     for leaf in leaves:
         if is_variable(leaf):
             slots.append(places.setdefault(id(leaf), len(traced)))
@@ -62,7 +62,7 @@ def pack(tree: Any) -> Packed:
             slots.append(len(traced))
             traced.append(leaf)
         else:
-            slots.append(_fixed(leaf))
+            slots.append(_static(leaf))
     return Packed(traced, structure, tuple(slots))
 
 
@@ -73,8 +73,7 @@ def unbind(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]
         return inner, (*args, *fn.args), keywords | fn.keywords
     if not callable(fn):
         raise TypeError(f"fn must be a function or a callable module, got {type(fn).__name__}.")
-    linen = sys.modules.get("flax.linen")
-    if linen and isinstance(fn, linen.Module) and fn.scope is None:
+    if isinstance(fn, flax_class("linen", "Module")) and fn.scope is None:
         raise TypeError("fn is a linen module, which cannot run by itself. Pass its apply.")
     if inspect.ismethod(fn) and _is_tree(fn.__self__):
         return fn.__func__, (fn.__self__,), {}
@@ -97,16 +96,11 @@ def check_call(fn: Any, tree: Any, args: Any) -> None:
         raise TypeError("args is a tuple of fn's other arguments, as in args=(x,); got a list.")
 
 
-def is_variable(value: Any) -> bool:
-    """Whether it is an NNX variable. It never imports Flax."""
-    return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
-
-
 def _is_tree(value: Any) -> bool:
     return jax.tree_util.is_tree_node(type(value))
 
 
-def _fixed(value: Any) -> _Fixed:
+def _static(value: Any) -> _Static:
     try:
         hash(value)
     except TypeError:
@@ -114,4 +108,4 @@ def _fixed(value: Any) -> _Fixed:
             f"A value of type {type(value).__name__} is neither an array, a pytree nor hashable, "
             "so it cannot pass through a trace. Let the function close over it."
         ) from None
-    return _Fixed(type(value), value)
+    return _Static(type(value), value)

@@ -1,4 +1,8 @@
-"""Tracing a function to learn which axes of its weights it contracts."""
+"""Tracing a function to learn which axes of its weights it contracts.
+
+`ops.fuse` follows weights through the same primitives, but it must be told these axes first. It
+also tracks exact indices and gives up where a reshape mixes axes; this tracks only sets of axes.
+"""
 
 import dataclasses
 import itertools
@@ -10,22 +14,12 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jaxint4.core._compat import UNCHANGING, scan_operands, while_operands
 from jaxint4.core.arrays.stand_in import tracing
-
-# Primitives that leave a weight's values and axes as they are.
-UNCHANGING = (
-    "convert_element_type",
-    "copy",
-    "name",
-    "pvary",
-    "reshard",
-    "sharding_constraint",
-    "stop_gradient",
-)
 
 
 class Usage(NamedTuple):
-    """How to hold a weight so that its uses are fused.
+    """How to quantize a weight so that its uses are fused.
 
     Attributes:
         contracted: The axes that groups lie along.
@@ -78,10 +72,13 @@ def trace_usage(run: Callable[..., Any], weights: Sequence[Any], rest: Any) -> l
     ]
 
 
-def scan_operands(eqn: Any) -> tuple[int, int]:
-    """Returns where a scan's carried operands start and end. Those after them are sliced."""
-    constants, carried, _ = map(len, eqn.params["ft_in"].unpack())
-    return constants, constants + carried
+def after_gather[T](eqn: Any, per_axis: Sequence[T], default: T) -> list[T]:
+    """Maps a value for each axis of a gather's operand to one for each axis of its result."""
+    numbers = eqn.params["dimension_numbers"]
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = (value for axis, value in enumerate(per_axis) if axis not in gone)
+    places = dict(zip(numbers.offset_dims, kept, strict=True))
+    return [places.get(axis, default) for axis in range(eqn.outvars[0].aval.ndim)]
 
 
 def is_patchwise(eqn: Any) -> bool:
@@ -116,18 +113,18 @@ class _Walk:
     def _enter(self, eqn: Any, inputs: _Origins) -> _Origins:
         p, name = eqn.params, eqn.primitive.name
         if name == "scan":
-            start, end = scan_operands(eqn)
-            sliced = [origin and origin.without(0) for origin in inputs[end:]]
-            outputs = self.through(p["jaxpr"], inputs[:end] + sliced)
-            whole = dict(zip(sliced, inputs[end:], strict=True))
-            return outputs[: end - start] + [o and whole.get(o) for o in outputs[end - start :]]
+            constants, carry, stacked = scan_operands(eqn, inputs)
+            sliced = [origin and origin.without(0) for origin in stacked]
+            outputs = self.through(p["jaxpr"], constants + carry + sliced)
+            whole = dict(zip(sliced, stacked, strict=True))
+            return outputs[: len(carry)] + [o and whole.get(o) for o in outputs[len(carry) :]]
         if name == "cond":
             first, *_ = (self.through(branch, inputs[1:]) for branch in p["branches"])
             return first
         if name == "while":
-            own, both = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
-            self.through(p["cond_jaxpr"], inputs[:own] + inputs[both:])
-            return self.through(p["body_jaxpr"], inputs[own:])
+            for_test, for_body, carry = while_operands(eqn, inputs)
+            self.through(p["cond_jaxpr"], for_test + carry)
+            return self.through(p["body_jaxpr"], for_body + carry)
         bodies = list(jaxprs_in_params(p))
         is_call = len(bodies) == 1 and len(bodies[0].invars) == len(inputs)
         return self.through(bodies[0], inputs) if is_call else []
@@ -166,12 +163,9 @@ class _Walk:
         if name == "unstack":
             return [origin.without(p["axis"])] * len(eqn.outvars)
         if name == "gather":
-            numbers, old = p["dimension_numbers"], eqn.invars[0].aval.shape
-            gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-            kept = [along for axis, along in enumerate(origin.axes) if axis not in gone]
-            places = dict(zip(numbers.offset_dims, kept, strict=True))
-            axes = (places.get(axis, frozenset()) for axis in range(eqn.outvars[0].aval.ndim))
-            cut = [a for a, size in enumerate(p["slice_sizes"]) if size < old[a] or a in gone]
+            old, kept = eqn.invars[0].aval.shape, after_gather(eqn, range(len(origin.axes)), -1)
+            axes = after_gather(eqn, origin.axes, frozenset[int]())
+            cut = [a for a, size in enumerate(p["slice_sizes"]) if size < old[a] or a not in kept]
             return [self._indexed(origin.having(axes, cut), is_lookup=True)]
         if name not in ("slice", "dynamic_slice", "split", "rev", *_RESHAPES):
             return []
@@ -188,7 +182,7 @@ class _Walk:
         return [origin.having(origin.axes, picked) for picked in ones]
 
     def _indexed(self, origin: _Origin, is_lookup: bool) -> _Origin | None:
-        """What keeps two axes whole may yet be multiplied; the rest are rows of a table."""
+        """Records indexing. A gather that leaves one axis whole is an embedding lookup."""
         whole = tuple(axis for axis in range(len(origin.shape)) if axis not in origin.picked)
         if not whole or not origin.picked:
             return origin

@@ -1,22 +1,30 @@
-"""Rounding that a gradient passes through, for quantization-aware training."""
+"""Fake quantization with a straight-through gradient, for quantization-aware training."""
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxint4.core.arrays.nearest import fake_quantize_array
 from jaxint4.core.formats.format import INT4, Format
+from jaxint4.core.paths import Patterns
 from jaxint4.core.trees.leaves import sharing_variables
-from jaxint4.core.trees.quantizing import map_chosen
+from jaxint4.core.trees.quantizing import Axes, map_chosen
 
 
-def fake_quantize(tree: Any, fmt: Format = INT4, **selection: Any) -> Any:
+def fake_quantize(
+    tree: Any,
+    fmt: Format = INT4,
+    *,
+    skip: Patterns = (),
+    include: Patterns = (),
+    axes: Axes | Mapping[str, Axes] | None = None,
+    fn: Callable[..., Any] | None = None,
+    args: Any = (),
+) -> Any:
     """Returns `dequantize(quantize(tree, fmt))` to the bit, with the derivative of the identity.
 
-    The weights stay float, so a format's `activations` play no part.
-
-    Args:
-        tree: An array [..., in, out], or any pytree or NNX model.
-        **selection: `skip`, `include`, `axes`, `fn` and `args`, as in `quantize`.
+    The arguments are those of `quantize`. The weights stay float, so a format's `activations` play
+    no part.
 
     Example:
         >>> import jax, jax.numpy as jnp
@@ -26,5 +34,6 @@ def fake_quantize(tree: Any, fmt: Format = INT4, **selection: Any) -> Any:
         >>> jax.grad(lambda w: (fake_quantize(w) ** 2).sum())(weight).tolist()
         [0.0, 30.0, 8.0]
     """
-    rounded = map_chosen(functools.partial(fake_quantize_array, fmt=fmt), tree, **selection)
+    convert = functools.partial(fake_quantize_array, fmt=fmt)
+    rounded = map_chosen(convert, tree, skip, include, axes, fn, args)
     return sharing_variables(rounded, tree)  # so that a call updates the model's own statistics

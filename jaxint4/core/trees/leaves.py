@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint4.core._compat import is_variable
 from jaxint4.core.arrays.lora import is_lora
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.paths import path_name
-from jaxint4.core.trees.calls import is_variable
 
 _STATE_COLLECTIONS = ("cache/", "batch_stats/")  # linen's
 
 
 @dataclasses.dataclass
 class Leaf:
-    """A value in a tree, out of Flax's box. A variable that layers share has several names."""
+    """A value in a tree, without Flax's wrapper. A variable that layers share has several names."""
 
     names: list[str]
     value: Any
@@ -39,7 +39,7 @@ def named_leaves(tree: Any) -> list[Leaf]:
 
 
 def sharing_variables(tree: Any, original: Any) -> Any:
-    """Puts back the original's NNX variables where the values are its own, so that state is one."""
+    """Reuses the original's NNX variables wherever the value is unchanged, so state is shared."""
 
     def choose(new: Any, old: Any) -> Any:
         return old if is_variable(old) and new.get_raw_value() is old.get_raw_value() else new

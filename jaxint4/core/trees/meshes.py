@@ -22,7 +22,7 @@ from jaxint4.core.slow import SlowPathWarning
 from jaxint4.core.trees import quantizing
 from jaxint4.core.trees.leaves import map_weights, named_leaves
 
-# The layers whose inputs arrive split, so that a block needs only two sums across devices.
+# The row-parallel layers. Their inputs arrive sharded, so a block needs only two all-reduces.
 BY_INPUTS = ("o_proj", "down_proj")
 _AUTO = (AxisType.Auto,)
 
@@ -31,8 +31,8 @@ def make_mesh(data: int = 1, model: int = 1) -> Mesh:
     """Arranges the devices of all processes.
 
     Args:
-        data: Devices that share out the batch, and fetch each weight's pieces when they need it.
-        model: Devices that share out each product. Either size may be -1, for all that remain.
+        data: Devices for data parallelism. Weights are sharded over them too, as in FSDP.
+        model: Devices for tensor parallelism. Either size may be -1, for all that remain.
     """
     sizes, devices = [data, model], jax.device_count()
     if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in sizes):
@@ -63,7 +63,7 @@ def check_mesh(mesh: Any) -> Any:
 
 
 def shard(tree: Any, mesh: AnyMesh, *, by_inputs: Patterns | None = None) -> Any:
-    """Returns a weight, tree or model with its matrices in pieces over the mesh.
+    """Returns a weight, tree or model with its matrices sharded over the mesh.
 
     Adapters follow their base, and other arrays are copied to every device.
 
@@ -88,7 +88,7 @@ def split_for(
     mesh: AnyMesh,
     by_inputs: tuple[str, ...] = BY_INPUTS,
 ) -> Split:
-    """Takes a matrix's inputs and outputs, and its format if it is or will be quantized."""
+    """Chooses how to shard [inputs, outputs]. `fmt` is None for a matrix that stays float."""
     prefers_inputs = any(matches(name, pattern) for pattern in by_inputs)
     units = sharding.units_of(shape[0], fmt, layout)
     return sharding.choose_split(shape, units, mesh, prefers_inputs)
@@ -129,7 +129,7 @@ def matrix_spec(
     mesh: AnyMesh,
     by_inputs: tuple[str, ...] = BY_INPUTS,
 ) -> P:
-    """For a float matrix, which will be quantized where it lies if there is a format."""
+    """The partition spec of a float matrix. With a format, each shard can be quantized alone."""
     in_axis = int(name.rpartition("/")[2] in quantizing.TABLES)
     sides = shape[in_axis], shape[1 - in_axis]
     split = split_for(name, sides, fmt, packing.default_layout(), mesh, by_inputs)
@@ -137,7 +137,7 @@ def matrix_spec(
 
 
 def with_factors_placed(lora: Any) -> Any:
-    """Splits each factor as the side of the base that it runs along, if that is on a mesh."""
+    """Shards `a` like the base's rows and `b` like its columns, if the base is on a mesh."""
     base = lora.base
     if (mesh := sharding.placed_mesh(base)) is None:
         return lora
@@ -162,7 +162,7 @@ def warn_of_copies(tree: Any, mesh: AnyMesh) -> None:
         warnings.warn(
             f"The mesh {dict(mesh.shape)} does not divide {names}, so some devices hold the same "
             f"part. Each device needs a multiple of {width} outputs or of {depth} inputs, and the "
-            f"first of these has {first.outputs} and {first.inputs} to share out.",
+            f"first of these has {first.outputs} and {first.inputs} to divide.",
             SlowPathWarning,
             stacklevel=3,
         )

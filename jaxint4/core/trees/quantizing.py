@@ -54,20 +54,19 @@ def quantize(
         QuantizedArray(float32[64, 8], int4 asymmetric, group 64)
     """
     convert = functools.partial(quantize_array, fmt=fmt)
-    return map_chosen(convert, tree, skip=skip, include=include, axes=axes, fn=fn, args=args)
+    return map_chosen(convert, tree, skip, include, axes, fn, args)
 
 
 def map_chosen(
     convert: Callable[..., Any],
     tree: Any,
-    *,
-    skip: Patterns = (),
-    include: Patterns = (),
-    axes: Axes | Mapping[str, Axes] | None = None,
-    fn: Callable[..., Any] | None = None,
-    args: Any = (),
+    skip: Patterns,
+    include: Patterns,
+    axes: Axes | Mapping[str, Axes] | None,
+    fn: Callable[..., Any] | None,
+    args: Any,
 ) -> Any:
-    """Puts `convert(weight, axes=, stack_ndim=, name=)` for each weight that `quantize` takes."""
+    """Replaces each weight that `quantize` selects by `convert(w, axes=, stack_ndim=, name=)`."""
     leaves = named_leaves(tree)
     if any(is_lora(leaf.value) for leaf in leaves):
         raise ValueError("The tree has adapters. Quantize before add_lora, or use merge_lora.")
@@ -91,7 +90,7 @@ def map_chosen(
 
 
 def traced_axes(tree: Any, fn: Callable[..., Any] | None, args: Any) -> dict[str, Usage] | None:
-    """By first name, how `fn(tree, *args)` uses each weight that it multiplies or indexes."""
+    """How `fn(tree, *args)` uses each weight that it multiplies or indexes, by its first path."""
     if fn is None:
         if as_arguments(args):
             raise ValueError("args are the arguments of fn, so they need fn= too.")
@@ -103,8 +102,8 @@ def traced_axes(tree: Any, fn: Callable[..., Any] | None, args: Any) -> dict[str
         if is_matrix(leaf.names[0], leaf.value)
     }
 
-    def run(posing: list[Any], packed: Packed) -> None:
-        (own, rest), by_name = packed.unpack(), dict(zip(weights, posing, strict=True))
+    def run(placeholders: list[Any], packed: Packed) -> None:
+        (own, rest), by_name = packed.unpack(), dict(zip(weights, placeholders, strict=True))
         fn(map_weights(lambda name, value: by_name.get(name, value), own), *rest)
 
     found = trace_usage(run, list(weights.values()), pack((tree, as_arguments(args))))
@@ -186,7 +185,7 @@ def _warn_of_untraced(leaves: list[Leaf], known: set[str]) -> None:
 def contracted_axes(
     chosen: list[Leaf], axes: Axes | Mapping[str, Axes] | None, traced: Mapping[str, Usage] | None
 ) -> dict[str, tuple[Axes | None, int | None]]:
-    """By first name, each weight's contracted axes and its stack's rank. None is the default."""
+    """Each weight's contracted axes and stack rank, by its first path. None means the default."""
     if not chosen:
         return {}
     names = [name for leaf in chosen for name in leaf.names]

@@ -15,7 +15,7 @@ meta.AxisMetadata.register(LoraArray)
 
 
 class Frozen(nnx.Variable):
-    """Holds a `QuantizedArray` in an NNX model. Not an `nnx.Param`, so optimizers pass it by."""
+    """Holds a `QuantizedArray` in an NNX model. Not an `nnx.Param`, so optimizers skip it."""
 
 
 def is_box(value: object) -> bool:
@@ -47,7 +47,7 @@ def rebox(box: Any, value: Any) -> Any:
         return dataclasses.replace(value, base=rebox(box, value.base), **factors)
     kind, metadata = type(box), dict(box.get_metadata())
     if isinstance(value, QuantizedArray) and kind is not Frozen:
-        # The weight's axis names do not describe the packed arrays, so they wait for its return.
+        # The weight's axis names do not describe the packed arrays, so keep them for `dequantize`.
         metadata["dense"] = (kind, metadata.pop("out_sharding", None))
         kind = Frozen
     elif kind is Frozen and not isinstance(value, QuantizedArray):

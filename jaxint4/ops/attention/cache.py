@@ -21,7 +21,8 @@ class LayerCache(NamedTuple):
     """Keys after the rotary embedding, and values: [batch, kv_heads, slots, head_dim].
 
     Slot i holds position i, except that a sliding window's cache becomes a ring buffer once it has
-    `ring_slots`. In 8 bits, a value is `code * scale`, and `spread(key)` is that plus a centre.
+    `ring_slots`. In 8 bits, a value is `code * scale`, and a key, after the Hadamard rotation of
+    `spread`, is that plus its block's centre.
 
     Attributes:
         key_scales, value_scales: bfloat16[batch, kv_heads, slots], in 8 bits only.
@@ -67,7 +68,7 @@ def empty_cache(
 
 
 def slots_for(length: int, batch: int = 1, context: int | None = None) -> int:
-    """Rounds up to one of two sizes for each doubling, since each size compiles its own step."""
+    """Rounds up to one of two sizes per doubling, since each size is compiled separately."""
     unit = max(SLOTS_PER_BLOCK, _FEWEST_SLOTS >> (batch - 1).bit_length())
     slots = _round_up(length, max(unit, (1 << (length - 1).bit_length()) // 4))
     return slots if context is None else min(slots, _round_up(context, SLOTS_PER_BLOCK))
@@ -84,12 +85,12 @@ def is_ring(cache: LayerCache, config: Attention) -> bool:
 
 
 def can_rewind(config: Attention, written: int, kept: int) -> bool:
-    """Whether a cache that has held `written` tokens still has all that follow `kept` will read."""
+    """Whether a cache of `written` tokens can go back to `kept`. A ring may have lost keys."""
     return written <= max(ring_slots(config) or written, kept + RING_MARGIN)
 
 
 def spread(heads: Array) -> Array:
-    """Rotates queries or keys so that no channel stands out, which leaves their products alone."""
+    """Applies a Hadamard rotation, which evens out outliers and preserves dot products."""
     return rotate(heads, spread_block(heads.shape[-1]), -1)
 
 
@@ -127,12 +128,12 @@ def _to_codes(heads: Array) -> tuple[Array, Array]:
 def _centres(bias: Array, config: Attention, shape: tuple[int, ...]) -> Array:
     batch, heads, slots, dim = shape
     blocks = slots // SLOTS_PER_BLOCK
-    # Under RoPE a pair's mean points where the pair does halfway, and shrinks the more it rotates.
+    # A rotating pair's mean over a block is its value at the middle, shrunk by a sinc factor.
     turns = np.tile(config.rope.frequencies(dim), 2) / (2 * np.pi)
     mean = bias.reshape(heads, dim).astype(jnp.float32) * np.sinc(turns * SLOTS_PER_BLOCK)
     middles = (jnp.arange(blocks)[None] + 0.5) * SLOTS_PER_BLOCK
-    turned = config.rope(jnp.broadcast_to(mean, (1, blocks, heads, dim)), middles)
-    return jnp.broadcast_to(spread(turned).swapaxes(1, 2), (batch, heads, blocks, dim))
+    rotated = config.rope(jnp.broadcast_to(mean, (1, blocks, heads, dim)), middles)
+    return jnp.broadcast_to(spread(rotated).swapaxes(1, 2), (batch, heads, blocks, dim))
 
 
 def _round_up(number: int, multiple: int) -> int:

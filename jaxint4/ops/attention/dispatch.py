@@ -1,7 +1,7 @@
 """Which kernel runs attention on one device.
 
 A kernel is a module with `choose`, which reads only shapes and types and returns a `Choice`, and
-with those of `attend` and `attend_cached` that it ever chooses itself for.
+with `attend`, `attend_cached` or both, for the cases that `choose` accepts.
 """
 
 import functools

@@ -14,8 +14,8 @@ class Rope:
     Attributes:
         theta: The base of the geometric series of frequencies.
         factor: What frequencies are divided by, to stretch the context.
-        band: Llama 3's longest wavelength left alone and shortest one fully stretched, in
-            tokens. Those between are blended. None stretches all of them.
+        band: Llama 3's two wavelengths, in tokens. Shorter ones than the first are kept, longer
+            ones than the second are stretched, and the rest are blended. None stretches them all.
     """
 
     theta: float

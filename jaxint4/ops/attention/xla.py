@@ -55,7 +55,7 @@ def attend_cached(
 
 
 def attend(q: Array, k: Array, v: Array, segments: Array | None, config: Attention) -> Array:
-    """Takes rotated queries and keys. The backward pass computes the scores again."""
+    """Takes queries and keys after RoPE. The backward pass computes the scores again."""
     q, k, v = _by_kv_head(q, k, v, config)
     time = k.shape[2]
     count = min(time, _QUERIES_PER_BLOCK)

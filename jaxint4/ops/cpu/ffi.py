@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+import hashlib
 import pathlib
 import re
+import threading
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
@@ -31,6 +34,7 @@ OFFSETS = {
     "Array.data": 16,
 }
 _METADATA_EXTENSION = 1
+_registering = threading.Lock()
 
 
 @functools.cache
@@ -55,13 +59,34 @@ def obstacle(*dtypes: np.dtype) -> str | None:
     return None
 
 
-def register(name: str, module: Module, processor: Processor) -> None:
+def target(prefix: str, emit: Callable[..., None], host: Processor, *settings: Hashable) -> str:
+    """Returns the name of a kernel's FFI target, which is compiled on first use.
+
+    `emit(prepare, compute, host, *settings)` writes its two stages, each a function of a job and a
+    task's index. The name is the same in every process, so that JAX's compilation cache finds it.
+    """
+    with _registering:
+        return _compiled(prefix, emit, host, settings)
+
+
+@functools.cache
+def _compiled(prefix: str, emit: Callable[..., None], host: Processor, settings: tuple) -> str:
+    module = Module()
+    stages = [Function(module, name, VOID, PTR, I64) for name in ("prepare", "compute")]
+    emit(*stages, host, *settings)
+    identity = repr((emit.__module__, emit.__name__, host, settings)).encode()
+    name = f"{prefix}_{hashlib.sha256(identity).hexdigest()[:16]}"
+    register(name, module, host)
+    return name
+
+
+def register(name: str, module: Module, host: Processor) -> None:
     """Makes an FFI target of a module that defines the tasks `prepare` and `compute`."""
     fn = Function(module, "handler", PTR, PTR)
     tasks = fn.symbol("prepare"), fn.symbol("compute")
     fn.call(fn.const(PTR, _launcher()), VOID, fn.arguments[0], *tasks)
     handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
-        compile_function(module, "handler", processor)
+        compile_function(module, "handler", host)
     )
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
 

@@ -21,7 +21,7 @@ def narrow(values: Value, dtype: str) -> Value:
 
 
 def magnitude(values: Value) -> Value:
-    """Integers in the order of the floats' sizes, with NaN the largest."""
+    """The bits of each absolute value. They sort as the floats do, with NaN the largest."""
     return values.view(I32) & 0x7FFFFFFF
 
 

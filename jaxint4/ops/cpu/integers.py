@@ -1,4 +1,4 @@
-"""The integer dot products of each instruction set. All sum neighbours into a wider lane."""
+"""Integer dot products for each instruction set. Each adds adjacent products in a wider lane."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from jaxint4.ops.cpu.processor import Processor
 
 # The inputs that the bytes of an octet's words hold: low nibbles then high, or word by word.
 BYTE_ORDER = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3, 4, 6, 5, 7)}
-_SHORT_OCTETS = 4  # whose products of nibbles and signed bytes still fit 16 bits
+_SHORT_OCTETS = 4  # how many can be summed in 16 bits, as nibbles times signed bytes
 
 
 def nibbles(word: Value) -> list[Value]:
@@ -26,11 +26,12 @@ def look_up(table: list[int], codes: Value) -> Value:
 
 @contextlib.contextmanager
 def summing(
-    sums: Cells, octets: Value, processor: Processor, worth: int = 1
+    sums: Cells, octets: Value, processor: Processor, factor: int = 1
 ) -> Iterator[tuple[Value, Cells]]:
     """Loops over octets, giving each one's number and the cells for `add_products`.
 
-    Without a byte dot product they are 16 bits wide, and join the sums, times `worth`, when full.
+    Without a byte dot product they are 16 bits wide, and are added to the sums, times
+    `factor`, before they can overflow.
     """
     fn, short = octets.fn, I16 * (2 * processor.lanes)
     if processor.has_byte_dot:
@@ -42,7 +43,7 @@ def summing(
         with fn.loop(octets.min(start + _SHORT_OCTETS), start=start) as i:
             yield i, shorts
         for at, cell in sums.items():
-            cell.set(cell.get() + short_pairs(shorts[at].get(), fn.const(short, worth)))
+            cell.set(cell.get() + short_pairs(shorts[at].get(), fn.const(short, factor)))
 
 
 def add_products(total: Value, unsigned: Value, signed: Value) -> Value:

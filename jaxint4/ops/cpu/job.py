@@ -12,11 +12,11 @@ from jaxint4.ops.cpu.ir import I64, PTR, Value, Variable
 class Sizes(NamedTuple):
     rows: int
     depth: int  # the length of the contracted axis
-    columns: int  # of the whole result
+    columns: int  # in the whole result
     spans: int  # pieces that a row of x is cut into
-    blocks: int  # of rows
+    blocks: int  # how many blocks the rows are cut into
     block_rows: int
-    strips: int  # of columns, over all weights
+    strips: int  # how many strips the columns of all the weights are cut into
     strip_columns: int
     octets: int  # a packed weight's padded inputs, in eights
     groups: int  # a packed weight's rows of scales
@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Where one weight's columns lie in the result."""
+    """Where one weight's columns are in the result."""
 
     first_strip: int
     first_column: int

@@ -20,6 +20,10 @@ class Processor:
     name: str
     features: frozenset[str]
 
+    def __repr__(self) -> str:
+        """The same in every process, unlike a set's, since it names compiled kernels."""
+        return f"Processor({self.name!r}, {sorted(self.features)})"
+
     def __str__(self) -> str:
         return "AVX-512" if self.lanes == 16 else "AVX2"
 
@@ -37,8 +41,8 @@ class Processor:
         return ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.features
 
     @property
-    def keeps_streams(self) -> bool:
-        """Zen reads a tenth faster past its outer caches; Intel's prefetchers need theirs."""
+    def prefetches_to_outer_caches(self) -> bool:
+        """AMD's Zen streams a tenth faster if they are bypassed; Intel's prefetchers need them."""
         return not self.name.startswith("znver")
 
     @property

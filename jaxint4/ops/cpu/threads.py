@@ -1,8 +1,8 @@
-"""A pool of threads that a product of a few microseconds can afford.
+"""A thread pool whose overhead is small enough for a product of a few microseconds.
 
 Waking a thread takes longer than a small layer, so a worker spins for a moment after each job
 before it sleeps. Each thread starts on its own run of tasks, which keeps its reads sequential,
-then takes what is left of the others'. The caller waits only for workers that have joined, so one
+then steals from the others. The caller waits only for workers that have joined the job, so one
 that is asleep, descheduled or lost in a fork costs nothing. A caller that finds the pool in use
 works alone.
 """
@@ -15,8 +15,8 @@ from jaxint4.ops.cpu.ir import I32, I64, PTR, VOID, Function, Module, Operand, V
 MAX_THREADS = 64
 _CGROUP_QUOTA = pathlib.Path("/sys/fs/cgroup/cpu.max")
 _SPIN_CYCLES = 1 << 20  # about 0.4 ms
-# Pauses between offers of the core to another thread. On a busy machine an offer costs a whole
-# time slice, so the caller makes one only when a worker seems to have lost its own core.
+# Pauses between calls of sched_yield. On a busy machine a yield costs a whole time slice, so the
+# caller yields only when a worker seems to have been descheduled.
 _WORKER_PAUSES, _CALLER_PAUSES = 64, 1 << 14
 
 # Byte offsets in the pool. The gate holds the job's number in its high half, _OPEN while workers
@@ -24,7 +24,7 @@ _WORKER_PAUSES, _CALLER_PAUSES = 64, 1 << 14
 _GATE, _TASK, _JOB, _THREADS, _ROUNDING = range(0, 40, 8)
 _BUSY, _STARTED = 128, 136
 _OPEN, _JOINED = 1 << 16, (1 << 16) - 1
-# Then a seat for each thread, on cache lines of its own.
+# Then each thread's own state, its "seat", on separate cache lines.
 _SEATS, _SEAT = 256, 256
 _NEXT, _END, _ASLEEP, _SEMAPHORE = 0, 8, 128, 136
 
@@ -38,7 +38,7 @@ def thread_limit() -> int:
 
 
 def _quota() -> int:
-    """The cores' worth of time that a container gets; more threads would spend it spinning."""
+    """The container's CPU quota, in cores. More threads than that would waste it spinning."""
     try:
         quota, period = _CGROUP_QUOTA.read_text().split()
     except OSError:
@@ -81,7 +81,7 @@ def _emit_worker(module: Module) -> None:
         gate = _read(pool + _GATE)
         is_new = (gate & _OPEN).differs(0) & (gate >> 32).differs(seen.get())
         is_wanted = is_new & (number < _read(pool + _THREADS))
-        with fn.when(is_wanted), fn.when(_replace(pool + _GATE, gate, gate + 1)):
+        with fn.when(is_wanted), fn.when(_compare_and_swap(pool + _GATE, gate, gate + 1)):
             seen.set(gate >> 32)
             # XLA flushes subnormal numbers; a result must not depend on who computed it.
             fn.call("llvm.x86.sse.ldmxcsr", VOID, pool + _ROUNDING)
@@ -141,7 +141,7 @@ def _wake(seat: Value) -> None:
 
 
 def _pause(spins: Variable, per_yield: int) -> Value:
-    """Waits a little, now and then offering the core to another thread. Says if it did."""
+    """Pauses, and yields the core once in `per_yield` calls. Returns whether it yielded."""
     count = spins.get() + 1
     spins.set(count)
     count.fn.call("llvm.x86.sse2.pause", VOID)
@@ -164,13 +164,13 @@ def _read(address: Value) -> Value:
 
 
 def _update(how: str, address: Value, operand: Operand) -> Value:
-    """Returns the value from before."""
+    """An atomic read-modify-write. Returns the old value."""
     return address.fn.emit(
         I64, f"atomicrmw {how} {address}, {address.fn.const(I64, operand)} seq_cst"
     )
 
 
-def _replace(address: Value, old: Value, new: Value) -> Value:
-    """Returns whether `old` was still there."""
+def _compare_and_swap(address: Value, old: Value, new: Value) -> Value:
+    """An atomic compare-and-swap. Returns whether it succeeded."""
     pair = address.fn.emit(I64, f"cmpxchg {address}, {old}, {new} seq_cst seq_cst")
     return address.fn.emit(I64, f"extractvalue {{i64, i1}} {pair.name}, 0").equals(old)

@@ -66,13 +66,13 @@ def weight_uses(tree: Any, fn: Callable[..., Any], args: Any = ()) -> dict[str, 
 def run(fn: Callable[..., Any], packed: Packed, kernels: Kernels) -> Packed:
     """Takes `(args, kwargs)`, and returns the result with the changes to NNX state."""
 
-    def pose(path: str, value: Any) -> Any:
+    def placeholder(path: str, value: Any) -> Any:
         kind, argument, *inner = path.split("/", 2)
         name = inner[0] if inner else argument if kind == "1" else f"argument {argument}"
         return stand_in(value, name) if kernels.takes(name, value) else value
 
     def on_stand_ins(packed: Packed) -> Packed:
-        args, kwargs = arguments = map_weights(pose, packed.unpack())
+        args, kwargs = arguments = map_weights(placeholder, packed.unpack())
         before = state.snapshot(arguments)
         return pack((fn(*args, **kwargs), state.changes(arguments, before)))
 
@@ -89,4 +89,4 @@ def run(fn: Callable[..., Any], packed: Packed, kernels: Kernels) -> Packed:
     )
     result, changed = returned.unpack()
     result = map_weights(lambda _, x: replay.weights[x] if isinstance(x, View) else x, result)
-    return pack((result, state.real(changed)))
+    return pack((result, state.without_unchanged(changed)))

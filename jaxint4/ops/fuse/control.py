@@ -1,4 +1,4 @@
-"""Views through calls, branches and loops. The bodies close over them."""
+"""Passing views of weights into calls, branches and loops, whose bodies close over them."""
 
 import dataclasses
 import functools
@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxint4.core.trees.contractions import scan_operands
+from jaxint4.core import _compat
 from jaxint4.ops.fuse.replay import Replay
 from jaxint4.ops.fuse.views import STACK, UnfusedError, View, element
 
 
 def _call(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
-    return replay(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
+    return replay(_compat.called_jaxpr(eqn), inputs)
 
 
 def _remat(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
@@ -44,8 +44,8 @@ def _cond(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
 
 
 def _scan(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
-    p, (start, end), passed = eqn.params, scan_operands(eqn), dict[int, int]()
-    carried, given = inputs[start:end], inputs[end:]
+    constants, carried, given = _compat.scan_operands(eqn, inputs)
+    p, end, passed = eqn.params, len(constants) + len(carried), dict[int, int]()
     for place, value in enumerate(inputs):
         if place >= end and isinstance(value, View) and len(value.indices[STACK]) != p["length"]:
             why = "it is scanned along an axis that is not a leading one"
@@ -54,7 +54,7 @@ def _scan(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
 
     def body(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
         operands = [rebuild(one) for (_, rebuild), one in zip(steps, sliced, strict=True)]
-        operands = [*inputs[:start], *_with_views(carry, carried), *operands]
+        operands = [*constants, *_with_views(carry, carried), *operands]
         outputs = replay(p["jaxpr"], operands)
         stacked = _without(outputs[len(carry) :], operands[end:], passed)
         outputs = [*_next_carry(outputs[: len(carry)], carried), *stacked]
@@ -67,19 +67,18 @@ def _scan(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
 
 
 def _while(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
+    for_test, for_body, carried = _compat.while_operands(eqn, inputs)
     p = eqn.params
-    own, both = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
-    carried, goes_on = inputs[both:], p["cond_jaxpr"].outvars[0].aval
 
     def test(carry: list[Any]) -> Array:
-        return replay(p["cond_jaxpr"], [*inputs[:own], *_with_views(carry, carried)])[0]
+        return replay(p["cond_jaxpr"], [*for_test, *_with_views(carry, carried)])[0]
 
     def body(carry: list[Any]) -> list[Any]:
-        outputs = replay(p["body_jaxpr"], [*inputs[own:both], *_with_views(carry, carried)])
+        outputs = replay(p["body_jaxpr"], [*for_body, *_with_views(carry, carried)])
         after = replay.to_arrays(
             p["body_jaxpr"], _next_carry(outputs, carried), "it is carried by a loop"
         )
-        if not goes_on.ndim:
+        if not p["cond_jaxpr"].outvars[0].aval.ndim:
             return after
         live = test(carry)  # under vmap, each element stops on its own
 
@@ -108,7 +107,7 @@ def _steps(view: View) -> tuple[Any, Callable[[Any], View]]:
 
 
 def _without(outputs: list[Any], inputs: list[Any], passed: dict[int, int]) -> list[Any]:
-    """Flax hands weights back out of its transforms. Those become None, and `passed` notes them."""
+    """Replaces outputs that are just inputs, as in Flax's transforms, by None; see `_restore`."""
     places = {id(value): place for place, value in enumerate(inputs)}
     passed.update({i: places[id(value)] for i, value in enumerate(outputs) if id(value) in places})
     return [None if place in passed else value for place, value in enumerate(outputs)]
@@ -133,11 +132,5 @@ def _with_views(arrays: list[Any], values: list[Any]) -> list[Any]:
     return [value if array is None else array for array, value in zip(arrays, values, strict=True)]
 
 
-CONTROL = {
-    "closed_call": _call,
-    "cond": _cond,
-    "jit": _call,
-    "remat2": _remat,
-    "scan": _scan,
-    "while": _while,
-}
+CONTROL: dict[str, Callable[..., list[Any]]] = {"cond": _cond, "scan": _scan, "while": _while}
+CONTROL |= {_compat.CHECKPOINT: _remat, **dict.fromkeys(_compat.CALLS, _call)}

@@ -1,4 +1,4 @@
-"""Views through functions with custom derivatives. The function and its rule are both fused."""
+"""Passing views into functions with custom derivatives. The function and its rule are fused."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
+from jaxint4.core._compat import CUSTOM_JVP, CUSTOM_VJP, called_jaxpr, rebind
 from jaxint4.core.arrays.lora import is_lora
 from jaxint4.core.arrays.stand_in import tracing
 from jaxint4.ops.fuse.products import arrange
@@ -21,7 +22,7 @@ def _custom(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
     views = {place: value for place, value in enumerate(inputs) if isinstance(value, View)}
     if any(is_lora(view.matrices) and view.matrices.key is not None for view in views.values()):
         raise UnfusedError("it enters a function with a custom derivative")
-    is_jvp = eqn.primitive.name == "custom_jvp_call"
+    is_jvp = eqn.primitive.name == CUSTOM_JVP
     replay = dataclasses.replace(replay, kernels=dataclasses.replace(replay.kernels, linear=is_jvp))
     kinds = [variable.aval for variable in eqn.invars]
     moving = {
@@ -53,11 +54,11 @@ def _custom(replay: Replay, eqn: Any, inputs: list[Any]) -> list[Any]:
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     def primal(moving: Any, held: Any) -> list[Array]:
-        return run(lambda operands: jaxpr_as_fun(eqn.params["call_jaxpr"])(*operands), moving, held)
+        return run(lambda operands: jaxpr_as_fun(called_jaxpr(eqn))(*operands), moving, held)
 
     def around(operands: Sequence[Array]) -> tuple[Callable[..., Any], dict[int, Array]]:
         def original(moved: dict[int, Array]) -> list[Array]:
-            return replay.bind(eqn, [moved.get(place, x) for place, x in enumerate(operands)])
+            return rebind(eqn, [moved.get(place, x) for place, x in enumerate(operands)])
 
         return original, {place: operands[place] for place in moving}
 
@@ -99,11 +100,11 @@ def _traced(index: Any) -> Array | None:
 
 
 def _update(view: View, kind: Any) -> Array:
-    """Only its derivative is read, so XLA never computes it."""
+    """An adapter's dense update. Only its derivative is read, so XLA never computes it."""
     update = view.matrices.update().reshape(view.extent)
     for role in (STACK, ROWS, COLUMNS):
         update = pick(update, view.flat(role), role)
     return arrange(view, update.astype(kind.dtype))
 
 
-DERIVATIVES = {"custom_jvp_call": _custom, "custom_vjp_call": _custom}
+DERIVATIVES = {CUSTOM_JVP: _custom, CUSTOM_VJP: _custom}

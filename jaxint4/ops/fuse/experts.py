@@ -1,4 +1,4 @@
-"""Products with the matrices of a stack, each read where it lies."""
+"""Products with chosen matrices of a stack, as in a mixture of experts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +36,7 @@ def by_position(multiply: Multiply, view: View, x: Array, positions: Index) -> A
 def by_row(multiply: Multiply, view: View, x: Array, positions: Array) -> Array:
     """Multiplies each row by the matrix at its position. A negative position gives zeros.
 
-    The rows are sorted into tiles that each belong to one matrix, and empty tiles are passed over.
+    The rows are sorted into tiles that each belong to one matrix, and empty tiles are skipped.
     """
     rows, matrices = len(x), view.extent[STACK]
     size = min(_MOST_ROWS, 1 << (max(rows // matrices, 1).bit_length() - 1))

@@ -1,4 +1,4 @@
-"""What is done with a weight's matrices, once a use of them is recognized."""
+"""Running each use of a weight that `fuse` recognizes: a product, a lookup or dequantizing."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ class Use:
 
     Attributes:
         kind: "product", "lookup", or "dense" where the weight is dequantized.
-        rows: The rows of x that meet one matrix, or the rows looked up.
+        rows: The rows of x that multiply one matrix, or the rows looked up.
         transposed: Whether the product contracts the axes that the groups do not lie along.
         choice: The kernel that runs, and why.
     """
@@ -63,7 +63,7 @@ class Kernels:
         return base.words is not None if is_quantized(base) else is_lora(value)
 
     def view(self, name: str, weight: Any) -> View:
-        """Views a weight as a stack of matrices, with its packed arrays as they lie."""
+        """Views a weight as a stack of matrices, without repacking it."""
         stack, rows, columns = matrix_axes(weight)
         sizes = [math.prod(weight.shape[a] for a in axes) for axes in (stack, rows, columns)]
         base: Any = lax.stop_gradient(weight.base) if is_lora(weight) else weight
@@ -140,7 +140,7 @@ def with_adapter(lora: Any) -> View:
 
 
 def _fits(view: View, a: Array, b: Array) -> bool:
-    """Whether a view holds whole matrices, one for each pair of factors and the same way up."""
+    """Whether a view holds whole matrices, one for each pair of factors and not transposed."""
     sizes = math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1]
     rows, columns = view.axes(ROWS), view.axes(COLUMNS)
     return (

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jaxint4.core._compat import UNCHANGING, rebind, traced_context
 from jaxint4.core.arrays.stand_in import stand_in_p
-from jaxint4.core.trees.contractions import UNCHANGING
 from jaxint4.ops.fuse.kernels import Kernels, with_adapter
 from jaxint4.ops.fuse.products import PRODUCTS, decode, is_wide_float
 from jaxint4.ops.fuse.views import COLUMNS, MOVES, ROWS, UnfusedError, View
@@ -18,11 +18,11 @@ from jaxint4.ops.fuse.views import COLUMNS, MOVES, ROWS, UnfusedError, View
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """An interpreter. What touches no weight is bound again just as it was traced.
+    """An interpreter. Equations that touch no weight run exactly as they were traced.
 
     Attributes:
         nested: By name, the rules for primitives that hold jaxprs.
-        weights: For each view of a weight just as it was given, that weight.
+        weights: The original weight behind each unmodified view.
     """
 
     kernels: Kernels
@@ -36,7 +36,7 @@ class Replay:
             return [v.val if isinstance(v, Literal) else values[v] for v in variables]
 
         for eqn in jaxpr.eqns:
-            with eqn.ctx.manager, jax.named_scope(str(eqn.source_info.name_stack) or "fuse"):
+            with traced_context(eqn):
                 values.update(zip(eqn.outvars, self._step(eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
@@ -47,15 +47,11 @@ class Replay:
         return [self.dense(*pair, why) for pair in zip(outputs, jaxpr.outvars, strict=True)]
 
     def whole(self, value: Any, variable: Any) -> View | None:
-        """The view of the weight that a value is, if any moves on the way have cancelled."""
+        """Returns a weight's original view if the value equals it, as after two transposes."""
         if not isinstance(value, View):
             return None
         view = next(filter(value.is_same, self.weights), None)
         return view if view and self.weights[view].dtype == variable.aval.dtype else None
-
-    def bind(self, eqn: Any, inputs: Sequence[Array]) -> list[Array]:
-        outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-        return outputs if eqn.primitive.multiple_results else [outputs]
 
     def _step(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         has_views = any(isinstance(value, View) for value in inputs)
@@ -65,13 +61,13 @@ class Replay:
             self.weights[view] = weight
             return [view]
         if not (has_views or _reads_weights(eqn)):
-            return self.bind(eqn, inputs)
+            return rebind(eqn, inputs)
         try:
             return self._fused(eqn, inputs)
         except UnfusedError as reason:
             why = str(reason)
         pairs = zip(inputs, eqn.invars, strict=True)
-        return self.bind(eqn, [self.dense(value, variable, why) for value, variable in pairs])
+        return rebind(eqn, [self.dense(value, variable, why) for value, variable in pairs])
 
     def _fused(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         name = eqn.primitive.name
@@ -88,7 +84,7 @@ class Replay:
         ):
             return list(map(_zeros, eqn.outvars))
         if name in MOVES:
-            return list(map(self._settled, MOVES[name](eqn, *inputs), eqn.outvars))
+            return list(map(self._decode_if_lookup, MOVES[name](eqn, *inputs), eqn.outvars))
         x, weight, *rest = inputs
         if isinstance(weight, View):
             x = self.dense(x, eqn.invars[0], "it is multiplied by another weight")
@@ -98,7 +94,7 @@ class Replay:
         sharding = eqn.params.get("out_sharding")
         return [result if sharding is None else jax.sharding.reshard(result, sharding)]
 
-    def _settled(self, view: View, variable: Any) -> Any:
+    def _decode_if_lookup(self, view: View, variable: Any) -> Any:
         """Rows that are chosen at run time are decoded at once: they are a lookup."""
         if variable.aval.size == 0:
             return _zeros(variable)

@@ -1,10 +1,10 @@
-"""Carrying what a function does to its NNX arguments out of a trace."""
+"""Carrying a function's changes to its NNX arguments out of a trace."""
 
-import sys
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxint4.core._compat import flax_class, module_attributes
 from jaxint4.ops.fuse.views import View
 
 Path = tuple[Any, ...]
@@ -18,7 +18,7 @@ class Snapshot(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """What was done since a snapshot. A module goes by its place in the snapshot.
+    """What was done since a snapshot. A module is identified by its index in the snapshot.
 
     Attributes:
         state: Each path that was set, its value, and the arrays that it held before.
@@ -31,7 +31,9 @@ class Changes(NamedTuple):
 
 
 def snapshot(tree: Any) -> Snapshot:
-    return Snapshot(_state(tree), [(module, _attributes(module)) for module in _modules(tree)])
+    return Snapshot(
+        _state(tree), [(module, module_attributes(module)) for module in _modules(tree)]
+    )
 
 
 def changes(tree: Any, before: Snapshot) -> Changes:
@@ -41,7 +43,7 @@ def changes(tree: Any, before: Snapshot) -> Changes:
     ]
     found = Changes([change for change in state if _differs(*change[1:])], [], [])
     for place, (module, old) in enumerate(before.attributes):
-        now = _attributes(module)
+        now = module_attributes(module)
         found.deleted.extend((place, name) for name in old if name not in now)
         found.assigned.extend(
             (place, name, value)
@@ -51,8 +53,8 @@ def changes(tree: Any, before: Snapshot) -> Changes:
     return found
 
 
-def real(changed: Changes) -> Changes:
-    """Drops what one of Flax's transforms only handed back."""
+def without_unchanged(changed: Changes) -> Changes:
+    """Drops state that one of Flax's transforms returned unchanged."""
     state = [change for change in changed.state if _differs(*change[1:])]
     for leaf in jax.tree.leaves((state, changed.assigned)):
         if isinstance(leaf, View):
@@ -98,13 +100,9 @@ def _state(tree: Any) -> dict[Path, tuple[Any, list[Any]]]:
     return {path: (value, jax.tree.leaves(value)) for path, value in state}
 
 
-def _attributes(module: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if not name.startswith("_pytree__")}
-
-
 def _modules(tree: Any) -> list[Any]:
     """In the pytree's order, which is the same inside a trace and outside it."""
-    kind, found = getattr(sys.modules.get("flax.nnx"), "Pytree", ()), list[Any]()
+    kind, found = flax_class("nnx", "Pytree"), list[Any]()
 
     def note(node: Any) -> bool:
         if isinstance(node, kind):
@@ -116,8 +114,8 @@ def _modules(tree: Any) -> list[Any]:
 
 
 def _objects(tree: Any) -> list[Any]:
-    if (nnx := sys.modules.get("flax.nnx")) is None:
+    if not (pytree := flax_class("nnx", "Pytree")):
         return []
-    kinds = (nnx.Pytree, nnx.Variable)
+    kinds = pytree, flax_class("nnx", "Variable")
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, kinds))
     return [node for node in nodes if isinstance(node, kinds)]

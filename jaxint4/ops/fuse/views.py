@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxint4.core.trees.contractions import after_gather
+
 STACK, ROWS, COLUMNS = range(3)
 
 Index = np.ndarray | Array
@@ -24,14 +26,14 @@ class UnfusedError(Exception):
 class View:
     """The array `matrices[indices[STACK], indices[ROWS], indices[COLUMNS]]`.
 
-    Each index has the view's rank, and at most one of them varies along any axis. Moving the view
-    moves only these, so its cost does not grow with the weight.
+    Each index has the view's rank, and at most one of them varies along any axis. Transposing,
+    reshaping or slicing the view changes only the indices, and never copies the weight.
 
     Attributes:
         name: The weight's path.
         matrices: A pytree for `Kernels`. If it holds several, its leaves' first axis is the stack.
         extent: How many matrices, rows and columns it holds.
-        fill: What stands where an index is negative, after a gather that was out of range.
+        fill: The value where an index is negative, after a gather that was out of range.
     """
 
     name: str
@@ -190,18 +192,13 @@ def _dynamic_slice(eqn: Any, view: View, *starts: Array) -> list[View]:
 
 
 def _gather(eqn: Any, view: View, starts: Array) -> list[View]:
-    p, out = eqn.params, eqn.outvars[0].aval
-    numbers = p["dimension_numbers"]
+    p, numbers = eqn.params, eqn.params["dimension_numbers"]
     role, sizes = _indexed(view, p["slice_sizes"])
-    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     found = lax.gather(view.indices[role], starts, numbers, sizes, mode=p["mode"], fill_value=-1)
-
-    def follow(index: Index) -> Index:
-        kept = (size for axis, size in enumerate(index.shape) if axis not in gone)
-        spread = dict(zip(numbers.offset_dims, kept, strict=True))
-        return index.reshape([spread.get(axis, 1) for axis in range(out.ndim)])
-
-    indices = tuple(found if r == role else follow(i) for r, i in enumerate(view.indices))
+    indices = tuple(
+        found if r == role else index.reshape(after_gather(eqn, index.shape, 1))
+        for r, index in enumerate(view.indices)
+    )
     fills = p["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     if fills and view.fill is not None:
         raise UnfusedError("it is gathered twice, with fill values")

@@ -19,7 +19,7 @@ from jaxint4.core.formats.packing import pad_axis
 
 RUN = 64  # the default group: longer runs would round more coarsely, and be no faster
 LARGEST_CODE = {"int8": 127, "int4": 7}
-LEAST_PEAK = 2.0**-119  # below it, a run's step would not be a normal float32
+LEAST_PEAK = 2.0**-119  # below it, a run's scale would not be a normal float32
 
 
 def check_activations(activations: Activations | None) -> None:

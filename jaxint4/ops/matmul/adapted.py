@@ -1,4 +1,4 @@
-"""What adapters add to a product."""
+"""Adding LoRA updates to a product."""
 
 import functools
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def add_updates(
 def _updates(x: Array, weights: list[LoraArray], transpose: bool, dtype: np.dtype) -> list[Array]:
     first, scales = weights[0], tuple(weight.scale for weight in weights)
     if first.key is not None:
-        keep = _keep(first.key.reshape(-1)[0], 1 - first.dropout, x.shape)
+        keep = _dropout_mask(first.key.reshape(-1)[0], 1 - first.dropout, x.shape)
         x, scales = jnp.where(keep, x, 0), (first.scale / (1 - first.dropout),)
     factors = [(w.b.mT, w.a.mT) if transpose else (w.a, w.b) for w in weights]
 
@@ -53,8 +53,8 @@ def _updates(x: Array, weights: list[LoraArray], transpose: bool, dtype: np.dtyp
     return over_stack(of_matrices, len(batch))(*spread)
 
 
-def _keep(key: Array, share: float, shape: tuple[int, ...]) -> Array:
-    """A mask from MurmurHash3's last step on each index, which is far cheaper than Threefry."""
+def _dropout_mask(key: Array, share: float, shape: tuple[int, ...]) -> Array:
+    """A dropout mask, from MurmurHash3's finalizer on each index: far cheaper than Threefry."""
     first, second = jax.random.bits(key, (2,), jnp.uint32)
     bits = lax.iota(jnp.uint32, np.prod(shape, dtype=int)).reshape(shape) * (first | 1) + second
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):

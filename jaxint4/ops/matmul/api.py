@@ -96,7 +96,7 @@ def matmuls(
     products = {_product(x, weight, False, None, activations) for weight in weights}
     kinds = {
         (w.format, w.layout, w.scales.dtype)
-        if isinstance(w, QuantizedArray) and w.ndim == 2 and _shares_inputs(w)
+        if isinstance(w, QuantizedArray) and w.ndim == 2 and _can_share_launch(w)
         else None
         for w in weights
     }
@@ -118,7 +118,7 @@ def explain(
     weight = base_of(_value_of(weight))
     product = _product(x, weight, transpose, None, activations)
     stack_ndim = max(weight.ndim - 2, 0)
-    # Each matrix of a stack meets its own slice of x.
+    # Each matrix of a stack multiplies its own slice of x.
     rows = math.prod(x.shape[: -2 - stack_ndim] + x.shape[-2:-1] if stack_ndim else x.shape[:-1])
     column = () if weight.ndim > 1 or isinstance(weight, QuantizedArray) else (1,)
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
@@ -137,7 +137,7 @@ def explain(
 def _multiply(
     x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
 ) -> Array:
-    """The kernels see only stored matrices: it is the activations that change their basis."""
+    """The kernels see only the stored matrix. Rotation, smoothing and order are applied to x."""
     if not isinstance(first := weights[0], QuantizedArray):
         return primitive.bind(x, weights, product, implementation)
     stored = tuple(weight.stored for weight in weights)  # type: ignore[union-attr]
@@ -155,11 +155,11 @@ def _kernel_types(
     if weight.format.rotation is None and weight.smoothing is None:
         return dtype, product
     if product.transposed:
-        return dtype, dataclasses.replace(product, out_dtype=_roomy(product.out_dtype))
-    return _roomy(dtype), product
+        return dtype, dataclasses.replace(product, out_dtype=_no_float16(product.out_dtype))
+    return _no_float16(dtype), product
 
 
-def _roomy(dtype: np.dtype) -> np.dtype:
+def _no_float16(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
@@ -167,8 +167,8 @@ def _rows(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _shares_inputs(weight: QuantizedArray) -> bool:
-    """Whether the format alone says what the kernel is given."""
+def _can_share_launch(weight: QuantizedArray) -> bool:
+    """Whether the weight can share a launch: it has no order, smoothing or sharding of its own."""
     return weight.order is None and weight.smoothing is None and not any(weight.split)
 
 

@@ -2,7 +2,7 @@
 
 A kernel is a module with two functions of `(x, weights, product)`: `choose`, which reads only
 shapes and types and returns a `Choice`, and `multiply`, which repacks the weights if it must.
-`multiply` raises ValueError where `choose` would have fallen back for want of support.
+`multiply` raises ValueError for operands that the kernel does not support.
 """
 
 import dataclasses
@@ -27,12 +27,12 @@ def choose(x: Array, weights: tuple[Weight, ...], product: Product, platform: st
         return Choice("xla", f"there is no fused kernel for {platform}", fallback=True)
     if product.activations is None:
         return _kernel(platform).choose(x, weights, product)
-    if _rounds_itself(platform, x, weights, product):
-        return _noting(_kernel(platform).choose(x, weights, product), product, "")
-    dtype = _carrier(x, platform)
+    if _kernel_rounds(platform, x, weights, product):
+        return _with_rounding_note(_kernel(platform).choose(x, weights, product), product, "")
+    dtype = _rounded_dtype(x, platform)
     floats = jax.eval_shape(lambda x, ws: in_floats(x, ws, product, dtype)[:2], x, weights)
     choice = _kernel(platform).choose(*floats, product.unrounded())
-    return _noting(choice, product, f" but multiplied as {dtype}")
+    return _with_rounding_note(choice, product, f" but multiplied as {dtype}")
 
 
 def multiply(
@@ -48,8 +48,8 @@ def multiply(
         if choice.fallback:
             warn_once(choice.reason)
         implementation = choice.implementation
-    if product.activations and not _rounds_itself(implementation, x, weights, product):
-        x, weights, product = in_floats(x, weights, product, _carrier(x, platform))
+    if product.activations and not _kernel_rounds(implementation, x, weights, product):
+        x, weights, product = in_floats(x, weights, product, _rounded_dtype(x, platform))
     if implementation == "xla":
         return xla.multiply(x, weights, product, by_panel=platform == "cpu")
     if implementation != platform:
@@ -60,16 +60,16 @@ def multiply(
     return _kernel(implementation).multiply(x, weights, product)
 
 
-def _rounds_itself(name: str, x: Array, weights: tuple[Weight, ...], product: Product) -> bool:
+def _kernel_rounds(name: str, x: Array, weights: tuple[Weight, ...], product: Product) -> bool:
     return name == "cpu" and _kernel(name).rounds_activations(x, weights, product)
 
 
-def _noting(choice: Choice, product: Product, how: str) -> Choice:
+def _with_rounding_note(choice: Choice, product: Product, how: str) -> Choice:
     reason = f"{choice.reason}; x is rounded to {product.activations}{how}"
     return dataclasses.replace(choice, reason=reason)
 
 
-def _carrier(x: Array, platform: str) -> np.dtype:
+def _rounded_dtype(x: Array, platform: str) -> np.dtype:
     """The type of rounded activations. float32 is exact, but would slow an accelerator down."""
     return np.dtype("float32") if platform == "cpu" else x.dtype
 

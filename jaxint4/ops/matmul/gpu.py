@@ -12,7 +12,7 @@ from jaxint4.ops.matmul import trial
 from jaxint4.ops.matmul.product import Product, Weight
 from pallas_kernels.gpu import tiling
 from pallas_kernels.gpu.matmul import matmul, power_of_two_below
-from pallas_kernels.gpu.plan import PANEL, TILE, Packed, Plan, Problem
+from pallas_kernels.gpu.plan import PANEL, TILE, GpuWeight, Plan, Problem
 
 Weights = tuple[QuantizedArray, ...]
 _HALVES = (jnp.bfloat16, jnp.float16)
@@ -23,16 +23,14 @@ _TF32_OR_LESS = (None, "default", "high", "bfloat16", "tensorfloat32")
 def choose(x: Array, weights: tuple[Weight, ...], product: Product) -> Choice:
     if not (quantized := _quantized(weights)):
         return Choice("xla", "the weight is dense")
+    target = device.current_target()
     if obstacle := _obstacle(x, quantized[0]):
         return Choice("xla", obstacle, fallback=True)
-    problem, target = describe(x, quantized, product), device.current_target()
-    if tiling.dense_is_faster(problem, target):
-        return Choice(
-            "xla", f"at {x.shape[0]} rows, dequantizing the layer for a dense product is faster"
-        )
-    plan = tiling.plan_for(problem, target)
-    if objection := _objection(x, quantized, product, plan):
-        return Choice("xla", objection, fallback=True)
+    if tiling.dense_is_faster(describe(x, quantized, product), target):
+        reason = f"at {x.shape[0]} rows, dequantizing the layer for a dense product is faster"
+        return Choice("xla", reason)
+    if isinstance(plan := _plan(x, quantized, product), str):
+        return Choice("xla", plan, fallback=True)
     precision = "TF32's precision" if x.dtype == jnp.float32 else x.dtype.name
     cut = plan.tiling
     return Choice(
@@ -45,38 +43,34 @@ def choose(x: Array, weights: tuple[Weight, ...], product: Product) -> Choice:
 def multiply(x: Array, weights: tuple[Weight, ...], product: Product) -> Array:
     if not (quantized := _quantized(weights)):
         raise ValueError("The GPU kernel cannot run: it takes only quantized weights.")
-    if not (obstacle := _obstacle(x, quantized[0])):
-        plan = tiling.plan_for(describe(x, quantized, product), device.current_target())
-        obstacle = _objection(x, quantized, product, plan)
-    if obstacle:
-        raise ValueError(f"The GPU kernel cannot run: {obstacle}.")
+    if isinstance(plan := _obstacle(x, quantized[0]) or _plan(x, quantized, product), str):
+        raise ValueError(f"The GPU kernel cannot run: {plan}.")
     return run(x, quantized, product, plan)
 
 
 def describe(x: Array, weights: Weights, product: Product) -> Problem:
     first, wide = weights[0], x.dtype == jnp.float32
-    tiles = -(-first.inputs // TILE)
+    fmt, tiles = first.format, -(-first.inputs // TILE)
+    is_half = product.out_dtype in _HALVES and not wide
     return Problem(
         rows=x.shape[0],
         panels=tuple(-(-weight.outputs // PANEL) for weight in weights),
         tiles=tiles,
-        bits=first.format.bits,
-        group=_group(first) or tiles * TILE,
-        levels=first.format.levels,
-        has_zeros=first.zeros is not None,
+        bits=fmt.bits,
+        group=fmt.kernel_group(first.inputs) or tiles * TILE,
+        levels=fmt.levels,
+        has_zeros=fmt.has_zero_points,
         scale_dtype=first.scales.dtype,
         transposed=product.transposed,
         dtype=np.dtype("float16") if wide else x.dtype,
-        out_dtype=product.out_dtype
-        if product.out_dtype in _HALVES and not wide
-        else np.dtype("f4"),
+        out_dtype=product.out_dtype if is_half else np.dtype("float32"),
     )
 
 
 def run(x: Array, weights: Weights, product: Product, plan: Plan) -> Array:
-    """Multiplies by this plan, with no questions asked."""
+    """Multiplies by this plan, without checking it."""
     tiled = [weight.with_layout("tiles") for weight in weights]
-    packed = [Packed(w.words, w.scales, w.zeros, w.meta_scales) for w in tiled]
+    packed = [GpuWeight(w.words, w.scales, w.zeros, w.meta_scales) for w in tiled]
     units = None
     if x.dtype == jnp.float32:  # a power of two for each row gives float16 the range too
         units = power_of_two_below(jnp.abs(x).max(1, keepdims=True)) / 2**13
@@ -90,12 +84,8 @@ def _quantized(weights: tuple[Weight, ...]) -> Weights:
     return tuple(weight for weight in weights if isinstance(weight, QuantizedArray))
 
 
-def _group(weight: QuantizedArray) -> int | None:
-    return weight.format.group_size if weight.format.group_count(weight.inputs) > 1 else None
-
-
 def _obstacle(x: Array, weight: QuantizedArray) -> str | None:
-    group, sm = _group(weight), device.current_target().sm
+    group, sm = weight.format.kernel_group(weight.inputs), device.current_target().sm
     if sm < 80:
         return f"the GPU kernel needs Ampere or newer, and this is sm_{sm}"
     if group not in (None, 32, 64, 128) and group % TILE:
@@ -110,5 +100,7 @@ def _obstacle(x: Array, weight: QuantizedArray) -> str | None:
     return "x is empty" if x.size == 0 else None
 
 
-def _objection(x: Array, weights: Weights, product: Product, plan: Plan) -> str | None:
-    return trial.product_objection(device.local_gpu(), x, weights, product, plan, run)
+def _plan(x: Array, weights: Weights, product: Product) -> Plan | str:
+    """Returns the plan, or why it failed its first-use check."""
+    plan = tiling.plan_for(describe(x, weights, product), device.current_target())
+    return trial.product_objection(device.local_gpu(), x, weights, product, plan, run) or plan

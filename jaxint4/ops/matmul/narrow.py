@@ -1,4 +1,4 @@
-"""A product of floats that stays narrow in its derivatives too, of every order and direction.
+"""A matmul of 16-bit operands with float32 sums, whose derivatives are computed the same way.
 
 JAX's own gradient of a bfloat16 product would round the factors' gradients to 16 bits, and widen
 and transpose the activations. A `custom_vjp` would rule out `jvp`, so this is a primitive.
@@ -16,7 +16,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
-from jaxint4.ops.matmul.primitive import is_alone, varying_with
+from jaxint4.core import _compat
+from jaxint4.ops.matmul.primitive import varying_with
 
 dot_p = Primitive("jaxint4_narrow_dot")
 
@@ -46,13 +47,13 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     return narrow_dot(left, right, **params), functools.reduce(jnp.add, terms)
 
 
-def _transpose(pull: Any, left: Any, right: Any, *, compute: np.dtype, **_: Any) -> list[Any]:
-    pull = ad.instantiate_zeros(pull).astype(compute)
+def _transpose(cotangent: Any, left: Any, right: Any, *, compute: np.dtype, **_: Any) -> list[Any]:
+    cotangent = ad.instantiate_zeros(cotangent).astype(compute)
     if ad.is_undefined_primal(left):
-        return [narrow_dot(pull, right.mT, compute, left.aval.dtype), None]
-    if left.size <= pull.size:
-        return [None, narrow_dot(left.mT, pull, compute, right.aval.dtype)]
-    return [None, narrow_dot(pull.mT, left, compute, right.aval.dtype).mT]
+        return [narrow_dot(cotangent, right.mT, compute, left.aval.dtype), None]
+    if left.size <= cotangent.size:
+        return [None, narrow_dot(left.mT, cotangent, compute, right.aval.dtype)]
+    return [None, narrow_dot(cotangent.mT, left, compute, right.aval.dtype).mT]
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
@@ -67,25 +68,21 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tup
     return narrow_dot(jnp.moveaxis(operands[0], axes[0], 0), right, **params), 0
 
 
-def _cpu_lowering(context: Any, *operands: Any, compute: np.dtype, out_dtype: np.dtype) -> Any:
+def _on_cpu(is_one_device: bool, *operands: Array, compute: np.dtype, out_dtype: np.dtype) -> Array:
     """With a transpose folded in, XLA widens a bfloat16 product or (jax 0.11) cannot run it."""
 
-    def in_rows(matrix: Array) -> Array:
+    def row_major(matrix: Array) -> Array:
         return lax.optimization_barrier(matrix.reshape(-1)).reshape(matrix.shape)
 
-    def multiply(*operands: Array) -> Array:
-        left, right = (operand.astype(compute) for operand in operands)
-        if not is_alone(context):  # flattening would move data between devices
-            return _multiply(left, right, compute=np.dtype("float32"), out_dtype=out_dtype)
-        return in_rows(
-            _multiply(*map(in_rows, (left, right)), compute=compute, out_dtype=out_dtype)
-        )
-
-    return mlir.lower_fun(multiply, multiple_results=False)(context, *operands)
+    left, right = (operand.astype(compute) for operand in operands)
+    if not is_one_device:  # flattening would move data between devices
+        return _multiply(left, right, compute=np.dtype("float32"), out_dtype=out_dtype)
+    result = _multiply(row_major(left), row_major(right), compute=compute, out_dtype=out_dtype)
+    return row_major(result)
 
 
 ad.primitive_jvps[dot_p] = _jvp
 ad.primitive_transposes[dot_p] = _transpose
 batching.primitive_batchers[dot_p] = _batch
 mlir.register_lowering(dot_p, mlir.lower_fun(_multiply, multiple_results=False))
-mlir.register_lowering(dot_p, _cpu_lowering, platform="cpu")
+_compat.define_lowering(dot_p, "cpu", _on_cpu)

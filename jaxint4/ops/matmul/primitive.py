@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
+from jaxint4.core import _compat
 from jaxint4.ops.matmul import dispatch, sharded, xla
 from jaxint4.ops.matmul.product import Product, Weight, in_floats
 
@@ -32,12 +33,8 @@ def bind(
 
 def varying_with(x: Array, others: Sequence[Array]) -> Array:
     """Under shard_map, a result varies over every mesh axis that an operand varies over."""
-    axes = frozenset().union(*map(_varying, others)) - _varying(x)
+    axes = frozenset().union(*map(_compat.varying_axes, others)) - _compat.varying_axes(x)
     return lax.pcast(x, tuple(sorted(axes)), to="varying") if axes else x
-
-
-def _varying(array: Array) -> frozenset[str]:
-    return jax.typeof(array).manual_axis_type.varying
 
 
 @functools.partial(jax.jit, static_argnames=("tree", "product", "implementation"))
@@ -61,19 +58,9 @@ def _result_type(x: Any, *leaves: Any, tree: Any, product: Product, **_: Any) ->
     )
 
 
-def is_alone(context: Any) -> bool:
-    """Whether a lowering is for one device. An array that left a mesh keeps it in its type."""
-    return getattr(context.module_context.axis_context, "num_devices", None) == 1
-
-
-def _lowering(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
-    lower = functools.partial(_lower, platform, is_alone(context))
-    return mlir.lower_fun(lower, multiple_results=False)(context, *operands, **params)
-
-
 def _lower(
     platform: str,
-    alone: bool,
+    is_one_device: bool,
     x: Array,
     *leaves: Array,
     tree: Any,
@@ -87,7 +74,7 @@ def _lower(
     named = implementation in dispatch.KERNELS
     # The caller's stricter settings are for the caller's code.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        if alone:
+        if is_one_device:
             return local(x, weights, product)
         return sharded.multiply(x, weights, product, local=local, named=named)
 
@@ -97,18 +84,14 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     result = product_p.bind(*primals, **params)
     linear = {**params, "product": params["product"].unrounded()}
     terms = [] if type(x_dot) is ad.Zero else [product_p.bind(x_dot, *leaves, **linear)]
-    moving = {
-        i: dot
-        for i, dot in enumerate(leaf_dots)
-        if type(dot) is not ad.Zero and dot.dtype != jax.dtypes.float0
-    }
-    if moving:
-        # Scales or a dense weight are being differentiated too, which only XLA can do.
-        def in_weights(changed: dict[int, Array]) -> Array:
-            weights = params["tree"].unflatten(changed.get(i, a) for i, a in enumerate(leaves))
-            return xla.multiply(*in_floats(x, weights, params["product"]), by_panel=False)
 
-        terms.append(jax.jvp(in_weights, [{i: leaves[i] for i in moving}], [moving])[1])
+    def of_leaves(leaves: list[Array]) -> Array:
+        weights = params["tree"].unflatten(leaves)
+        return xla.multiply(*in_floats(x, weights, params["product"]), by_panel=False)
+
+    # Only the XLA path can differentiate with respect to scales, or to a dense weight.
+    if (term := _compat.tangent_of(of_leaves, leaves, leaf_dots)) is not None:
+        terms.append(term)
     return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 
 
@@ -146,4 +129,4 @@ ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.primitive_batchers[product_p] = _batch
 for _target, _platform in {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu", None: "this device"}.items():
-    mlir.register_lowering(product_p, functools.partial(_lowering, _platform), platform=_target)
+    _compat.define_lowering(product_p, _target, functools.partial(_lower, _platform))

@@ -19,7 +19,7 @@ class Product:
     """x[rows, contracted] times one or more matrices, with the results side by side.
 
     A quantized weight is its matrix [inputs, outputs], whatever its `in_axes`. Several weights
-    come only untransposed, all quantized, and alike but for their outputs.
+    must be untransposed, quantized, and differ only in their outputs.
 
     Attributes:
         transposed: Contract the matrix's second axis, as the gradient in x does.

@@ -1,4 +1,4 @@
-"""A product on a mesh: each device runs its kernel on its own piece of the weight.
+"""A product on a mesh: each device runs its kernel on its own shard of the weight.
 
 The compiler cannot partition a kernel, so this says what each device gets. Only packed arrays and
 activations move.
@@ -41,10 +41,10 @@ def multiply(
             return result
         by_rows = NamedSharding(mesh, P(_rows(x, mesh), P.UNCONSTRAINED))
         return lax.with_sharding_constraint(result, by_rows)
-    return _by_pieces(x, weights, product, local, mesh)
+    return _by_shards(x, weights, product, local, mesh)
 
 
-def _by_pieces(
+def _by_shards(
     x: Array, weights: tuple[Any, ...], product: Product, local: Multiply, mesh: AbstractMesh
 ) -> Array:
     first = weights[0]
@@ -58,14 +58,14 @@ def _by_pieces(
 
     def on_device(x: Array, weights: tuple[Any, ...]) -> Array:
         if any(split):
-            weights = (_piece(weights[0], kept, mesh),)
+            weights = (_local_shard(weights[0], kept, mesh),)
         if not contracted:
             return local(x, weights, product)
         partial = local(x, weights, dataclasses.replace(product, out_dtype=np.dtype("float32")))
         return lax.psum(partial, contracted).astype(product.out_dtype)
 
     if DATA in sum(split, ()):
-        # Tied to x, or XLA gathers every layer at the start, and keeps them for the backward pass.
+        # Without this tie to x, XLA gathers all layers first and keeps them for the backward pass.
         x, weights = lax.optimization_barrier((x, weights))
     return jax.shard_map(
         on_device,
@@ -81,8 +81,8 @@ def _rows(x: Array, mesh: AbstractMesh) -> tuple[str, ...]:
     return sharding.axis_for(len(x), mesh, *(axis for axis in mesh.auto_axes if axis != MODEL))
 
 
-def _piece(weight: Any, kept: Split, mesh: AbstractMesh) -> Any:
-    """Gathers along "data", which leaves the device its share along "model"."""
+def _local_shard(weight: Any, kept: Split, mesh: AbstractMesh) -> Any:
+    """All-gathers along "data", which leaves the device its shard along "model"."""
     for axis, names in enumerate(weight.split[::-1]):
         if DATA in names:
             gather = functools.partial(lax.all_gather, axis_name=DATA, axis=axis, tiled=True)

@@ -13,7 +13,7 @@ from jaxint4.ops.choice import Choice
 from jaxint4.ops.matmul import trial
 from jaxint4.ops.matmul.product import Product, Weight
 from pallas_kernels.tpu.matmul import matmul
-from pallas_kernels.tpu.plan import LANES, SLAB, Chip, Packed, Plan, Problem, plan_for
+from pallas_kernels.tpu.plan import LANES, SLAB, Chip, Plan, Problem, TpuWeight, plan_for
 
 # The settings under which XLA's own product on a TPU rounds its operands to bfloat16.
 _ONE_PASS = (None, "default", "bfloat16", "BF16_BF16_F32")
@@ -71,11 +71,9 @@ def describe(x: Array, weight: QuantizedArray, product: Product) -> Problem:
         panels=-(-weight.outputs // LANES),
         slabs=slabs,
         bits=fmt.bits,
-        group=slabs * SLAB
-        if fmt.group_count(weight.inputs) == 1
-        else fmt.group_length(weight.inputs),
+        group=fmt.kernel_group(weight.inputs) or slabs * SLAB,
         levels=fmt.levels,
-        has_zeros=weight.zeros is not None,
+        has_zeros=fmt.has_zero_points,
         scale_dtype=weight.scales.dtype,
         transposed=product.transposed,
         dtype=np.dtype(jnp.bfloat16 if rounds else jnp.float32),
@@ -86,9 +84,9 @@ def describe(x: Array, weight: QuantizedArray, product: Product) -> Problem:
 def run(
     x: Array, weight: QuantizedArray, product: Product, plan: Plan, interpret: Any = False
 ) -> Array:
-    """Multiplies by this plan, with no questions asked."""
+    """Multiplies by this plan, without checking it."""
     weight = weight.with_layout("lanes")
-    packed = Packed(weight.words, weight.scales, weight.zeros, weight.meta_scales)
+    packed = TpuWeight(weight.words, weight.scales, weight.zeros, weight.meta_scales)
     with jax.enable_x64(False):  # Mosaic has no 64-bit indices
         result = matmul(x.astype(plan.problem.dtype), packed, plan, interpret)
     return result[:, : product.columns(weight)].astype(product.out_dtype)

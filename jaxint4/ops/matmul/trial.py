@@ -24,8 +24,8 @@ def product_objection(
     plan: Any,
     run: Callable[..., Array],
 ) -> str | None:
-    """`objection` for a GPU's or a TPU's plan, which `run(x, weights, product, plan)` follows."""
-    # A few blocks of rows show all that many would, and keep the trial small.
+    """Checks `run(x, weights, product, plan)` against XLA. Returns why it failed, or None."""
+    # Two whole blocks of rows and the remainder reach every case, and keep the trial small.
     rows = min(x.shape[0], 2 * plan.rows + x.shape[0] % plan.rows)
     plan = dataclasses.replace(plan, problem=plan.problem._replace(rows=rows))
 

@@ -32,7 +32,7 @@ def dot(x: Array, matrix: Array, transposed: bool) -> Array:
 
 
 def _whole(x: Array, weight: QuantizedArray, transposed: bool) -> Array:
-    # Tied to x, or XLA may dequantize every layer before the first product.
+    # Without this tie to x, XLA may dequantize every layer before the first product.
     x, weight = lax.optimization_barrier((x, weight))
     # float16 would flush small weights to zero.
     dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 else jnp.float32

@@ -12,7 +12,7 @@ _UNSEEN = -1e30  # finite, so that a block with nothing visible gives no NaN
 
 
 class Softmax:
-    """The online softmax, of scores that are powers of two."""
+    """The online softmax in base 2: scores are already multiplied by log2(e)."""
 
     def __init__(self, zero: Value) -> None:
         self._kind = zero.type
@@ -49,7 +49,7 @@ def multiply(
         shape: Rows, depth and columns.
         left, right: An address, the bytes between rows and, for `left`, those between columns.
         decay: None overwrites the target.
-        lanes: In one of the processor's registers.
+        lanes: The float32 values in one SIMD register.
         paired: Each four bytes of the factors are two bfloat16 numbers, of neighbouring depths.
     """
     fn, (rows, depth, columns) = target.fn, shape

@@ -108,7 +108,7 @@ class Heads:
         self.time, self.slots = self.job.rows, self.job.depth
         self.end = self.slots * 0 + 2**31 - 1 if types.ring else self.slots  # of the positions held
         count = 4 + 2 * self._is_quantized + types.has_centres
-        self._positions, self._turns, *self._cache = self.job.strip(self.time * 0, count).leaves
+        self._positions, self._cos_sin, *self._cache = self.job.strip(self.time * 0, count).leaves
 
     def position(self, token: Value) -> Value:
         return (self._positions + token * 4).load(I32).cast("sext", I64)
@@ -129,7 +129,7 @@ class Heads:
         return keys, values
 
     def query(self, token: Value, head: Value) -> Value:
-        """Scaled so that scores are powers of two."""
+        """Returns a query after RoPE, scaled for a softmax in base 2."""
         return self._rotated(token, head) * (self.config.scale * math.log2(math.e))
 
     def write_result(self, token: Value, head: Value, mixed: Value, total: Value) -> None:
@@ -152,10 +152,10 @@ class Heads:
 
     def _rotated(self, token: Value, index: Value) -> Value:
         x, half = self._given(token, index), self.config.head_dim // 2
-        turns = (self._turns + token * (8 * half)).load(x.type)  # cosines, then sines
+        cos_sin = (self._cos_sin + token * (8 * half)).load(x.type)  # cosines, then sines
         low, high = [*range(half)], [*range(half, 2 * half)]
         partners = x.shuffle(high + low) * x.fn.vector(F32, [-1] * half + [1] * half)
-        x = x * turns.shuffle(low + low) + partners * turns.shuffle(high + high)
+        x = x * cos_sin.shuffle(low + low) + partners * cos_sin.shuffle(high + high)
         return _spread(x) if self._is_quantized else x
 
 

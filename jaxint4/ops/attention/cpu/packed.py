@@ -1,6 +1,6 @@
 """Attention within whole rows or packed examples, and its gradient, as generated CPU kernels.
 
-Pairs of tiles in which no token sees another are passed over, so a long row of short examples
+Pairs of tiles in which no token sees another are skipped, so a long row of short examples
 costs what the examples would cost alone. The backward pass recomputes the scores. Forward-mode and
 higher derivatives are those of the XLA path.
 """
@@ -23,8 +23,8 @@ from jaxint4.ops.attention.cpu.arithmetic import SLOTS
 from jaxint4.ops.attention.cpu.launch import launch
 from jaxint4.ops.attention.cpu.packed_loops import backward, forward
 
-# Of q, k, v, segments, the forward kernel's two results, and the tangents of q, k and v. It is a
-# primitive so that its transpose can be the backward kernel; `custom_vjp` has no forward mode.
+# Takes q, k, v, segments, the forward kernel's two results, and the tangents of q, k and v. A
+# primitive, so that its transpose can be the backward kernel; `custom_vjp` has no forward mode.
 _tangent_p = Primitive("jaxint4_attention_tangent")
 _KEPT = 6
 

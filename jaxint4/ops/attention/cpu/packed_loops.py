@@ -32,26 +32,26 @@ class Tile:
 
     def gather(self, array: Value, factor: float = 1.0) -> Value:
         """Returns the tile's part of an array as [dim, query], times a factor."""
-        fn, turned = self.fn, self.fn.allocate(_LANES, self.dim)
+        fn, transposed = self.fn, self.fn.allocate(_LANES, self.dim)
         with fn.loop(SLOTS) as lane, fn.loop(self.dim) as d:
             number = (array + self.offset + lane * self.pitch + d * 4).load(F32)
-            (turned + d * _PITCH + lane * 4).store(number * factor)
-        return turned
+            (transposed + d * _PITCH + lane * 4).store(number * factor)
+        return transposed
 
-    def scatter(self, array: Value, turned: Value) -> None:
+    def scatter(self, array: Value, transposed: Value) -> None:
         with self.fn.loop(SLOTS) as lane, self.fn.loop(self.dim) as d:
-            number = (turned + d * _PITCH + lane * 4).load(F32)
+            number = (transposed + d * _PITCH + lane * 4).load(F32)
             (array + self.offset + lane * self.pitch + d * 4).store(number)
 
     def zeros(self) -> Value:
-        turned = self.fn.allocate(_LANES, self.dim)
+        transposed = self.fn.allocate(_LANES, self.dim)
         with self.fn.loop(self.dim) as d:
-            (turned + d * _PITCH).store(self.fn.const(_LANES, 0))
-        return turned
+            (transposed + d * _PITCH).store(self.fn.const(_LANES, 0))
+        return transposed
 
     @contextlib.contextmanager
     def blocks(self, queries: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Loops over the blocks in sight: first slot, keys, values and scores [key, query]."""
+        """Loops over the visible blocks: first slot, keys, values and scores [key, query]."""
         fn, config = self.fn, self.config
         segments = self._segments + self._row * self.time * 4
         own = (segments + self._start * 4).load(I32 * SLOTS)
@@ -75,10 +75,10 @@ class Tile:
                     home.store(seen.choose(home.load(_LANES), -math.inf))
                 yield base, self._keys + offset, self._values + offset, scores
 
-    def products(self, target: Value, block: Value, turned: Value) -> None:
-        """target[key, query] = block[key, dim] @ turned[dim, query]."""
+    def products(self, target: Value, block: Value, transposed: Value) -> None:
+        """target[key, query] = block[key, dim] @ transposed[dim, query]."""
         shape = SLOTS, self.dim, SLOTS
-        multiply(target, shape, (block, self.kv_pitch, 4), (turned, _PITCH), None, self._lanes)
+        multiply(target, shape, (block, self.kv_pitch, 4), (transposed, _PITCH), None, self._lanes)
 
     def add_to_queries(self, target: Value, block: Value, weights: Value, decay: Operand) -> None:
         """target[dim, query] = decay * itself + block[key, dim].T @ weights[key, query]."""
@@ -116,10 +116,10 @@ def backward(_: Function, fn: Function, host: Processor, config: Attention) -> N
     key_sums = job.scratch + task * tile.time * (2 * width)
     with fn.loop(2 * tile.time) as slot:
         (key_sums + slot * width).store(fn.const(vector, 0))
-    pulls, means = fn.allocate(_LANES, SLOTS), fn.allocate(_LANES)
+    score_grads, means = fn.allocate(_LANES, SLOTS), fn.allocate(_LANES)
     with fn.loop(tile.time, SLOTS) as start:
         tile.place(task // tile.config.heads, task % tile.config.heads, start)
-        queries, pulled, sums = (
+        queries, out_grads, sums = (
             tile.gather(job.x, tile.to_log2),
             tile.gather(gradient),
             tile.zeros(),
@@ -130,13 +130,13 @@ def backward(_: Function, fn: Function, host: Processor, config: Attention) -> N
             (means + lane * 4).store(mean)
         log_total = (log_totals + tile.totals_offset).load(_LANES)
         with tile.blocks(queries) as (base, keys, values, scores):
-            tile.products(pulls, values, pulled)
+            tile.products(score_grads, values, out_grads)
             with fn.loop(SLOTS * _PITCH, _PITCH) as at:
                 weights = power_of_two((scores + at).load(_LANES) - log_total)
                 (scores + at).store(weights)
-                excess = (pulls + at).load(_LANES) - means.load(_LANES)
-                (pulls + at).store(weights * excess * tile.config.scale)
-            tile.add_to_queries(sums, keys, pulls, 1)
-            tile.add_to_keys(key_sums + base * width, pulls, job.x)
+                excess = (score_grads + at).load(_LANES) - means.load(_LANES)
+                (score_grads + at).store(weights * excess * tile.config.scale)
+            tile.add_to_queries(sums, keys, score_grads, 1)
+            tile.add_to_keys(key_sums + base * width, score_grads, job.x)
             tile.add_to_keys(key_sums + (tile.time + base) * width, scores, gradient)
         tile.scatter(job.result, sums)

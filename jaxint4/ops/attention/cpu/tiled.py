@@ -34,7 +34,7 @@ def _attend(heads: Heads, task: Value, host: Processor) -> None:
     row, head = task // tiles // config.heads, task // tiles % config.heads
     offset = task % tiles * lanes
     count, start = (heads.time - offset).min(lanes), row * heads.time + offset
-    # Like the model's other products, these take bfloat16 twice as fast. Centres need more digits.
+    # bfloat16 products are twice as fast, but keys with centres need more precision.
     paired = host.has_bfloat16_dot and heads.types.activations == "bfloat16"
     paired &= not heads.types.has_centres
     multiply = functools.partial(arithmetic.multiply, lanes=host.lanes, paired=paired)
@@ -76,7 +76,7 @@ def _attend(heads: Heads, task: Value, host: Processor) -> None:
         decode_block(keys, base, range(2 * dim))
         depth = dim >> paired
         multiply(scores, (SLOTS, depth, lanes), (block, 4 * depth, 4), (queries, pitch), None)
-        # Most blocks are wholly in sight of every query.
+        # Most blocks are fully visible to every query, and need no mask.
         with fn.when((base < latest_first) | (base + SLOTS > earliest_stop)), fn.loop(SLOTS) as i:
             slot, home = (base + i).cast("trunc", I32).splat(lanes), scores + i * pitch
             home.store(((slot >= firsts) & (slot < stops)).choose(home.load(kind), -math.inf))

@@ -1,10 +1,6 @@
 """The fused CPU kernel: x86-64 code generated with LLVM and called through XLA's FFI."""
 
-import dataclasses
-import functools
-import hashlib
 import itertools
-import threading
 
 import jax
 import numpy as np
@@ -14,7 +10,7 @@ from jaxint4.core.arrays.quantized import QuantizedArray
 from jaxint4.core.formats import packing
 from jaxint4.ops.choice import Choice
 from jaxint4.ops.cpu import ffi, floats, processor
-from jaxint4.ops.cpu.ir import I64, PTR, VOID, Function, Module
+from jaxint4.ops.cpu.ir import Function
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.matmul.cpu import activations, plan, round_inputs
 from jaxint4.ops.matmul.cpu.kernel import Kernel
@@ -23,7 +19,7 @@ from jaxint4.ops.matmul.product import Product, Weight
 
 _LOOPS = {
     "streamed": (streamed.compute, "decodes in registers"),
-    "across": (transposed.compute, "decodes in registers"),
+    "transposed": (transposed.compute, "decodes in registers"),
     "blocked": (blocked.compute, "decodes a block at a time in cache"),
     "rounded": (rounded.compute, "decodes to bytes"),
     "dots": (dense.dots, "reads the dense weight once"),
@@ -35,7 +31,6 @@ _ARITHMETIC = {
     "digits": "integer",
     "bytes": "8-bit integer",
 }
-_registering = threading.Lock()
 
 
 def rounds_activations(x: Array, weights: tuple[Weight, ...], product: Product) -> bool:
@@ -65,8 +60,7 @@ def multiply(x: Array, weights: tuple[Weight, ...], product: Product) -> Array:
         jax.ShapeDtypeStruct((sizes.rows, sizes.columns), np.dtype(kernel.out_type)),
         jax.ShapeDtypeStruct((scratch,), np.uint8),
     )
-    with _registering:
-        target = _target(kernel)
+    target = ffi.target(f"jaxint4_{kernel.method}", _emit, kernel.processor, kernel)
     numbers = np.array([*sizes, *itertools.chain(*parts)], np.int64)
     result, _ = jax.ffi.ffi_call(target, results)(x, *jax.tree.leaves(weights), plan=numbers)
     return result.astype(product.out_dtype)
@@ -87,46 +81,19 @@ def _obstacle(x: Array, weight: Weight) -> str | None:
         if weight.size == 0:
             return "the weight is empty"
         types.append(weight.dtype)
-    elif weight.meta_scales is None:
+    elif not weight.format.scale_codec.meta_bits:
         types.append(weight.scales.dtype)
     return ffi.obstacle(*types)
 
 
 def _in_panels(weight: QuantizedArray) -> QuantizedArray:
-    """Repacks if it must, and checks the leaves, since the machine code trusts their sizes."""
-    weight, fmt = weight.with_layout("panels"), weight.format
-    panels = -(-weight.outputs // packing.PANEL)
-    words = packing.padded_inputs(weight.inputs, "panels") * fmt.bits // 32
-    groups = packing.padded_groups(weight.inputs, fmt, "panels")
-    quads = -(-groups // packing.GROUPS_PER_ROW)
-    scale_type = "uint8" if fmt.double_quant else weight.scales.dtype.name
-    expected = {
-        "words": ("uint32", (panels, words, packing.PANEL)),
-        "scales": (scale_type, (panels, groups, packing.PANEL)),
-        "zeros": (f"uint{4 * fmt.bits}", (panels, quads, packing.PANEL))
-        if fmt.has_zero_points
-        else None,
-        "meta_scales": ("int32", (panels, quads)) if fmt.double_quant else None,
-    }
-    for name, wanted in expected.items():
-        leaf = getattr(weight, name)
-        if (found := None if leaf is None else (leaf.dtype.name, leaf.shape)) != wanted:
-            raise ValueError(f"The {name} of {weight!r} must be {wanted}, got {found}.")
+    """Repacks if it must, and checks the arrays, since the machine code trusts their sizes."""
+    weight = weight.with_layout("panels")
+    weight.check_shapes("the weight", stack=())
     return weight
 
 
-@functools.cache
-def _target(kernel: Kernel) -> str:
-    """Compiles and registers a kernel. Its name is the same in every process, for JAX's cache."""
-    module = Module()
-    (round_inputs if kernel.method == "rounded" else activations).emit_prepare(module, kernel)
-    record, task = Function(module, "compute", VOID, PTR, I64).arguments
+def _emit(prepare: Function, compute: Function, _: processor.Processor, kernel: Kernel) -> None:
+    (round_inputs if kernel.method == "rounded" else activations).emit_prepare(prepare, kernel)
+    record, task = compute.arguments
     _LOOPS[kernel.method][0](task, Job(record), kernel)
-    identity = (
-        kernel.processor.name,
-        sorted(kernel.processor.features),
-        dataclasses.astuple(kernel)[1:],
-    )
-    name = f"jaxint4_{kernel.method}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
-    ffi.register(name, module, kernel.processor)
-    return name

@@ -1,18 +1,18 @@
 """Copies x into the form and order that the inner loops read: [block, span, row, inputs].
 
 Zeros fill whatever is not x: the rows that complete a tile, the end of the last span, and the part
-of an octet that belongs to a neighbouring group. So the inner loops have no edges.
+of an octet that belongs to a neighbouring group. So the inner loops need no edge cases.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxint4.ops.cpu import floats, integers
-from jaxint4.ops.cpu.ir import F32, I1, I8, I32, I64, PTR, VOID, Function, Module, Value, Variable
+from jaxint4.ops.cpu.ir import F32, I1, I8, I32, I64, Function, Value, Variable
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.matmul.cpu.kernel import OCTET, Kernel
 
-# Digits are used only where each activation keeps this precision of its own, so 16-bit ones are
+# Fixed point is used only if each activation keeps this relative precision, so 16-bit ones are
 # exact. A float32 one is also within 2**-30 of its span's largest.
 _LEAST_PRECISION = 2.0**16
 _UNIT_OFFSET = 16  # in the record that follows a span's digits, after the four sums
@@ -44,9 +44,8 @@ def address(block: Value, span: Value, job: Job, kernel: Kernel) -> Value:
     return job.scratch + (block * job.spans + span) * job.block_rows * kernel.span_bytes
 
 
-def emit_prepare(module: Module, kernel: Kernel) -> None:
-    """Defines `prepare(job, row)`."""
-    fn = Function(module, "prepare", VOID, PTR, I64)
+def emit_prepare(fn: Function, kernel: Kernel) -> None:
+    """Writes the body of `prepare(job, row)`."""
     job, row = Job(fn.arguments[0]), fn.arguments[1]
     kind, width = floats.STORAGE[kernel.x_type] * OCTET, kernel.span_octets * OCTET
     block, offset = row // job.block_rows, row % job.block_rows * kernel.span_bytes
@@ -83,9 +82,8 @@ def unit_of(span: Value, kernel: Kernel) -> Value:
 def _write_digits(target: Value, octet: Callable[[Value], Value], kernel: Kernel) -> Value:
     """Writes a span in fixed point, as signed bytes: x = unit * sum(digit[d] * 256**d).
 
-    After the digits come minus each place's sum, for the zero points, and the unit, which is also
-    returned. It is zero if the digits cannot stand for the span: its range is too wide, or it is
-    not finite.
+    After the digits come each digit position's negated sum, for the zero points, and then the unit.
+    Returns the unit, which is zero if the span's range is too wide for fixed point or not finite.
     """
     fn, places = target.fn, kernel.digits
     peak = Variable(fn.const(I32 * OCTET, 0))

@@ -1,7 +1,7 @@
 """Three ways to multiply an octet of activations by a vector of channels.
 
-Each takes the octet in `steps`. A step multiplies decoded weights by a part of x, broadcast, once
-for each of a row's `places`.
+Each takes the octet in `steps`. A step multiplies decoded weights by a broadcast part of x, once
+for each of `places`: the digit positions in fixed point, and otherwise 1.
 """
 
 import contextlib

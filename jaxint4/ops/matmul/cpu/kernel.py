@@ -1,4 +1,9 @@
-"""What a kernel is compiled for. Sizes are left out, so one kernel serves every layer."""
+"""What a kernel is compiled for. Sizes are left out, so one kernel serves every layer.
+
+The kernels' terms: an octet is 8 consecutive inputs. A span is the inputs that one pass of an inner
+loop covers. A strip is the columns, and a block the rows, that one task computes. A tile is the
+sums that are held in registers. Digits are the bytes of an activation in fixed point.
+"""
 
 import dataclasses
 import math
@@ -7,9 +12,9 @@ from typing import Literal
 from jaxint4.ops.cpu.processor import Processor
 from jaxint4.ops.matmul.activations import RUN
 
-# Each is the name of the loop that computes it; the last two are in `dense`.
-Method = Literal["streamed", "across", "blocked", "rounded", "dots", "sums"]
-# See `arithmetic`; the last is that of `rounded`.
+# The module in `loops` that computes the product. "dots" and "sums" are in `loops.dense`.
+Method = Literal["streamed", "transposed", "blocked", "rounded", "dots", "sums"]
+# The classes in `arithmetic`, and "bytes" for `loops.rounded`.
 Arithmetic = Literal["floats", "pairs", "digits", "bytes"]
 
 OCTET = 8  # inputs in a word of 4-bit codes, and the unit that all depths are padded to
@@ -20,11 +25,12 @@ class Packing:
     """How a quantized weight is stored.
 
     Attributes:
-        bits: In one code.
+        bits: The width of one code.
         levels: The value of each code, or None for an integer grid.
         has_zeros: Whether zero points are stored.
         group: Inputs that share a scale, or None if all do.
-        scale_type: A float type's name, or "uint8" if double-quantized.
+        scale_type: The name of the stored scales' type.
+        has_meta_scales: Whether the scales are double-quantized.
     """
 
     bits: int
@@ -32,10 +38,11 @@ class Packing:
     has_zeros: bool
     group: int | None
     scale_type: str
+    has_meta_scales: bool
 
     @property
     def leaves(self) -> int:
-        return 2 + self.has_zeros + (self.scale_type == "uint8")
+        return 2 + self.has_zeros + self.has_meta_scales
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +51,10 @@ class Kernel:
 
     Attributes:
         weight: A packing, or the name of a dense weight's type.
-        rows: Of x, in a tile of sums that is held in registers.
-        vectors: Of columns, in that tile.
+        rows: The rows of x in one tile of sums, which is held in registers.
+        vectors: The width of that tile, in SIMD vectors.
         span: The most inputs that one pass over a tile covers.
-        largest_code: Of the grid that x is rounded to, if it is.
+        largest_code: The largest integer that x is rounded to, or 0 if x is not rounded.
     """
 
     processor: Processor
@@ -85,23 +92,23 @@ class Kernel:
 
     @property
     def spans_per_run(self) -> int:
-        """The most groups that a run of rounded activations meets."""
+        """The most groups that one run of rounded activations overlaps."""
         length = self.group or RUN
         return -(-(length - math.gcd(length, RUN) + RUN) // length)
 
     @property
     def octet_bytes(self) -> int:
-        """Of prepared activations."""
+        """The size of eight prepared activations."""
         return OCTET * {"bytes": 1, "pairs": 2}.get(self.arithmetic, 4)
 
     @property
     def span_bytes(self) -> int:
-        """Of one row's prepared activations; integers come with their sums and their unit."""
+        """The size of one row's prepared span. Integers are stored with their sums and scale."""
         return (self.span_octets + (self.arithmetic in ("digits", "bytes"))) * self.octet_bytes
 
     @property
     def digits(self) -> int:
-        """Bytes of fixed point that stand for one activation."""
+        """The bytes of one activation in fixed point."""
         return 3 if self.x_type == "bfloat16" else 4
 
     def span_count(self, depth: int) -> int:

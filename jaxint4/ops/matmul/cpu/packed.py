@@ -5,7 +5,7 @@ A `column` is the first of a vector's worth of the panel's channels.
 
 from jaxint4.core.formats.packing import GROUPS_PER_ROW, PANEL
 from jaxint4.ops.cpu import floats
-from jaxint4.ops.cpu.ir import F32, I8, I16, I32, Value
+from jaxint4.ops.cpu.ir import F32, I8, I16, I32, Type, Value
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.matmul.cpu.kernel import OCTET, Kernel
 
@@ -18,10 +18,10 @@ class Panel:
     def __init__(self, leaves: list[Value], index: Value, job: Job, kernel: Kernel) -> None:
         self._fn, self._lanes, self._packing = index.fn, kernel.lanes, kernel.packing
         packing, quads = kernel.packing, (job.groups + (GROUPS_PER_ROW - 1)) // GROUPS_PER_ROW
-        self._keep = kernel.processor.keeps_streams
+        self._keep = kernel.processor.prefetches_to_outer_caches
         self.words_per_octet = packing.bits // 4
         self._scale_kind = floats.STORAGE.get(packing.scale_type, I8)
-        self._zero_kind = I16 if packing.bits == 4 else I32
+        self._zero_kind = Type(f"i{GROUPS_PER_ROW * packing.bits}")
         self._words = leaves[0] + index * job.octets * (self.words_per_octet * WORD_ROW)
         self._scales = leaves[1] + index * job.groups * (PANEL * self._scale_kind.size)
         if packing.has_zeros:
@@ -38,7 +38,7 @@ class Panel:
 
     def scales(self, group: Value, column: Value) -> Value:
         stored = self._scale_address(group, column).load(self._scale_kind * self._lanes)
-        if self._scale_kind != I8:
+        if not self._packing.has_meta_scales:
             return floats.widen(stored)
         meta = (self._meta + group // GROUPS_PER_ROW * 4).load(I32).splat(self._lanes)
         # In 16-bit lanes, whose products are quicker; only the high half of each pair is kept.

@@ -6,7 +6,7 @@ import itertools
 from jax import Array
 
 from jaxint4.core.arrays.quantized import QuantizedArray
-from jaxint4.core.formats.packing import PANEL
+from jaxint4.core.formats.packing import PANEL, round_up
 from jaxint4.ops.cpu import floats, threads
 from jaxint4.ops.cpu.job import Part, Sizes
 from jaxint4.ops.cpu.processor import Processor
@@ -17,7 +17,7 @@ from jaxint4.ops.matmul.product import Product, Weight
 
 _LONGEST_SPAN = 128  # the sums of its digits still fit 16 bits
 _BUFFER_STEPS = 128  # 32 KiB of decoded weights
-# Weights that repay the hand-over, counted once for every four rows: fewer wait for memory anyway.
+# The weights that make another thread worthwhile, per four rows: fewer rows are memory-bound.
 _WORK_PER_THREAD = 1 << 18
 _COPIES_PER_THREAD = 1 << 15
 # Each is a multiple of every tile's rows.
@@ -47,11 +47,11 @@ def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor
         return _rounded(general, x.shape[0], LARGEST_CODE[product.activations])
     if isinstance(stored, str):
         return _dense(general, x.shape[0])
-    return _across(general, x.shape[0]) if product.transposed else _streamed(general, *x.shape)
+    return _transposed(general, x.shape[0]) if product.transposed else _streamed(general, *x.shape)
 
 
 def _rounded(general: Kernel, rows: int, largest_code: int) -> Kernel:
-    # The least padding, where decoding for each tile costs as much as half a row.
+    # The tile height with the least work, counting the decoding for a tile as half a row.
     tile = min(range(1, 5), key=lambda tile: -(-rows // tile) * (tile + 0.5))
     vectors = 4 if general.lanes == 16 or tile <= 2 else 2
     span = min(general.packing.group or RUN, RUN)
@@ -69,16 +69,16 @@ def _dense(general: Kernel, rows: int) -> Kernel:
     return general
 
 
-def _across(general: Kernel, rows: int) -> Kernel:
+def _transposed(general: Kernel, rows: int) -> Kernel:
     most, tile = (6, 3) if general.lanes == 16 else (4, 1)
     if rows > most:
         return general
-    return _variant(general, "across", "floats", _even_share(rows, tile), 1)
+    return _variant(general, "transposed", "floats", _even_share(rows, tile), 1)
 
 
 def _streamed(general: Kernel, rows: int, depth: int) -> Kernel:
     packing, is_wide = general.packing, general.lanes == 16
-    span = _round_up(_even_share(packing.group or 64, _LONGEST_SPAN), OCTET)
+    span = round_up(_even_share(packing.group or 64, _LONGEST_SPAN), OCTET)
     span = min(span, packing.group or span)
     arithmetic = general.arithmetic if packing.bits == 4 else "floats"
     has_digits = not packing.levels and (packing.bits == 4 or general.processor.has_byte_dot)
@@ -111,9 +111,9 @@ def lay_out(
     strip_columns = PANEL
     if kernel.method == "sums":  # long runs of each row, the same number for every thread
         widest = (dense.MAX_TOTALS // rows // PANEL - 1) * PANEL
-        count = _round_up(-(-widths[0] // widest), workers)
+        count = round_up(-(-widths[0] // widest), workers)
         # An odd number of panels, or the rows' totals would evict each other from the cache.
-        strip_columns = _round_up(-(-widths[0] // count), PANEL) | PANEL
+        strip_columns = round_up(-(-widths[0] // count), PANEL) | PANEL
     counts = [-(-width // strip_columns) for width in widths]
     strips = sum(counts)
 
@@ -122,10 +122,10 @@ def lay_out(
         # Smaller blocks decode more often, but keep all threads busy on a narrow weight.
         wanted = min(-(-4 * workers // strips), max(1, rows // 96)) if workers > 1 else 1
         longest = min(_MAX_BLOCK_ROWS[kernel.method], -(-rows // wanted))
-        block_rows = _round_up(_even_share(rows, longest), kernel.rows)
+        block_rows = round_up(_even_share(rows, longest), kernel.rows)
         tasks *= -(-rows // block_rows)
     blocks = -(-rows // block_rows)
-    if kernel.method in ("across", "dots", "sums"):  # they read each row of x whole
+    if kernel.method in ("transposed", "dots", "sums"):  # they read each row of x whole
         blocks, block_rows = blocks * block_rows, 1
 
     packed = weights[0] if isinstance(weights[0], QuantizedArray) else None
@@ -150,16 +150,12 @@ def lay_out(
 
 
 def _packing(weight: QuantizedArray) -> Packing:
-    fmt = weight.format
-    group = fmt.group_size if fmt.group_count(weight.inputs) > 1 else None
-    return Packing(fmt.bits, fmt.levels, fmt.has_zero_points, group, weight.scales.dtype.name)
+    fmt, scale_type = weight.format, weight.scales.dtype.name
+    group, has_meta = fmt.kernel_group(weight.inputs), bool(fmt.scale_codec.meta_bits)
+    return Packing(fmt.bits, fmt.levels, fmt.has_zero_points, group, scale_type, has_meta)
 
 
 def _even_share(total: int, most: int) -> int:
     """The size of the fewest equal pieces, none over `most`, that cover the total."""
     pieces = -(-total // most)
     return -(-total // pieces)
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return number + -number % multiple

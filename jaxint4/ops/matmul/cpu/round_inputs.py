@@ -1,13 +1,13 @@
 """Rounds x as `ops.matmul.activations` defines, and stores it for `rounded`: [block, span, row].
 
 A span is the part of one run of x that lies in one group of the weight, so it has one scale on
-each side. Its record is the run's step, minus its codes' sum, and then the codes of the octets that
-it touches, with zeros for those of its neighbours. Where the same byte stands for zero throughout
-the weight, the sum is already multiplied by it.
+each side. Its record holds the run's scale (`STEP`), the negated sum of its codes, and the codes of
+the octets that it touches, with zeros for inputs outside it. If the weight has no zero points, the
+sum is already multiplied by the byte that stands for zero.
 """
 
 from jaxint4.ops.cpu import floats, integers
-from jaxint4.ops.cpu.ir import F32, I8, I32, I64, PTR, VOID, Function, Module, Value, add_up
+from jaxint4.ops.cpu.ir import F32, I8, I32, Function, Value, add_up
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.matmul.activations import LEAST_PEAK, RUN
 from jaxint4.ops.matmul.cpu import activations
@@ -19,7 +19,7 @@ TABLE_OFFSET = 128  # makes a table's bytes unsigned
 
 
 def locate(index: Value, job: Job, kernel: Kernel) -> Span:
-    """Says which inputs a span holds. Where a run meets fewer groups than most, some hold none."""
+    """Says which inputs a span holds. It is empty if its run overlaps too few groups."""
     start = index // kernel.spans_per_run * RUN
     group, stop = index * 0, job.depth.min(start + RUN)
     if length := kernel.packing.group:
@@ -28,9 +28,8 @@ def locate(index: Value, job: Job, kernel: Kernel) -> Span:
     return Span(group, start // OCTET, start, stop)
 
 
-def emit_prepare(module: Module, kernel: Kernel) -> None:
-    """Defines `prepare(job, row)`."""
-    fn = Function(module, "prepare", VOID, PTR, I64)
+def emit_prepare(fn: Function, kernel: Kernel) -> None:
+    """Writes the body of `prepare(job, row)`."""
     job, row = Job(fn.arguments[0]), fn.arguments[1]
     kind, count = floats.STORAGE[kernel.x_type] * RUN, kernel.spans_per_run
     block, offset = row // job.block_rows, row % job.block_rows * kernel.span_bytes

@@ -1,4 +1,4 @@
-"""What every loop does with its float32 totals, which lie on the stack in rows."""
+"""Clearing and writing out the loops' float32 totals, which are rows on the stack."""
 
 from jaxint4.ops.cpu import floats
 from jaxint4.ops.cpu.ir import F32, Operand, Value

@@ -46,8 +46,8 @@ def compute(task: Value, job: Job, kernel: Kernel) -> None:
 def _add_span(tile: Value, x: Value, buffer: Value, octets: Value, kernel: Kernel) -> None:
     fn, math, kind = x.fn, arithmetic_of(x.fn, kernel), F32 * kernel.lanes
     offsets = [4 * v * kernel.lanes for v in range(kernel.vectors)]
-    homes = {(r, o): tile + (r * 4 * PANEL + o) for r in range(kernel.rows) for o in offsets}
-    sums = {at: Variable(home.load(kind)) for at, home in homes.items()}
+    addresses = {(r, o): tile + (r * 4 * PANEL + o) for r in range(kernel.rows) for o in offsets}
+    sums = {at: Variable(address.load(kind)) for at, address in addresses.items()}
     per_pass = kernel.rows * kernel.octet_bytes
     with fn.loop(octets) as i:
         for line in range(0, per_pass, 64):  # the next tile's activations
@@ -60,8 +60,8 @@ def _add_span(tile: Value, x: Value, buffer: Value, octets: Value, kernel: Kerne
                 for o in offsets:
                     sums[r, o].set(math.add_product(sums[r, o].get(), [loaded[o]], value))
             fn.fence()
-    for at, home in homes.items():
-        home.store(sums[at].get())
+    for at, address in addresses.items():
+        address.store(sums[at].get())
 
 
 def _fill(buffer: Value, span: activations.Span, strip: Strip, job: Job, kernel: Kernel) -> None:

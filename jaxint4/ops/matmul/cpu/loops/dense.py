@@ -35,7 +35,7 @@ def dots(task: Value, job: Job, kernel: Kernel) -> None:
 def _dot_products(
     xs: list[Value], channels: list[Value], depth: Value, kernel: Kernel
 ) -> dict[tuple[int, int], Value]:
-    fn, lanes, keep = depth.fn, kernel.lanes, kernel.processor.keeps_streams
+    fn, lanes, keep = depth.fn, kernel.lanes, kernel.processor.prefetches_to_outer_caches
     kind = floats.STORAGE[str(kernel.weight)] * lanes
     chains = 4 // len(channels)  # a lone channel needs several sums to keep up with memory
     sums = {
@@ -81,11 +81,11 @@ def sums(task: Value, job: Job, kernel: Kernel) -> None:
         def add(column: Value, stored: list[Value]) -> None:
             weights = [floats.widen(vector) for vector in stored]
             for r, row_values in enumerate(values):
-                home = totals + (job.strip_columns * r + column) * 4
-                total = home.load(F32 * lanes)
+                address = totals + (job.strip_columns * r + column) * 4
+                total = address.load(F32 * lanes)
                 for weight, value in zip(weights, row_values, strict=True):
                     total = fn.fma(weight, value, total)
-                home.store(total)
+                address.store(total)
 
         with fn.loop(whole, lanes) as column:
             sources = [row + column * kind.size for row in rows]

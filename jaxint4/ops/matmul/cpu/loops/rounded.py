@@ -1,7 +1,7 @@
 """The loop for rounded activations: byte dot products, with one scaling for each span.
 
 A span of 64 columns is decoded to unsigned bytes, and every row of a block is multiplied by it.
-Sums are exact up to the scaling. `runs` says what a span is.
+Sums are exact up to the scaling. `round_inputs` says what a span is.
 """
 
 import itertools
@@ -64,7 +64,7 @@ class _Weights:
             with fn.loop(self.octets) as i:
                 for column, plane in itertools.product(columns, range(self.planes)):
                     for half, vector in enumerate(self._decode(i, plane, column)):
-                        self._home(i, plane, half, column).store(vector)
+                        self._address(i, plane, half, column).store(vector)
 
     def scales(self, column: Value) -> Value:
         return (self._scales + column * 4).load(F32 * self._kernel.lanes)
@@ -77,7 +77,7 @@ class _Weights:
         if self._buffer is None:
             return self._decode(i, plane, column)
         kind = I32 * self._kernel.lanes
-        return [self._home(i, plane, half, column).load(kind) for half in (0, 1)]
+        return [self._address(i, plane, half, column).load(kind) for half in (0, 1)]
 
     def _decode(self, i: Value, plane: int, column: Value) -> list[Value]:
         self._panel.prefetch_later_words(self._first + i, column, self._kernel.lanes)
@@ -93,7 +93,7 @@ class _Weights:
             return [integers.nibbles(half)[plane] for half in halves]
         return halves
 
-    def _home(self, i: Value, plane: int, half: int, column: Value) -> Value:
+    def _address(self, i: Value, plane: int, half: int, column: Value) -> Value:
         assert self._buffer is not None
         return self._buffer + ((i * self.planes + plane) * 2 + half) * WORD_ROW + column * 4
 
@@ -123,5 +123,5 @@ def _add_span(tile: Value, x: Value, weights: _Weights, first: Value, kernel: Ke
     for r, record in enumerate(records):
         step = (record + round_inputs.STEP).load(F32).splat(lanes)
         for c in columns:
-            home, whole = tile + (r * PANEL + c) * 4, sums[r, c].get().cast("sitofp", F32)
-            home.store(fn.fma(whole, scales[c] * step, home.load(F32 * lanes)))
+            address, whole = tile + (r * PANEL + c) * 4, sums[r, c].get().cast("sitofp", F32)
+            address.store(fn.fma(whole, scales[c] * step, address.load(F32 * lanes)))

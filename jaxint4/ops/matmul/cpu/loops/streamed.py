@@ -31,7 +31,7 @@ def compute(task: Value, job: Job, kernel: Kernel) -> None:
 
 
 def _variants(x: Value, kernel: Kernel) -> list[tuple[Value, Kernel]]:
-    """A span that digits would round was prepared as floats. Digits serve one row only."""
+    """Each condition, with its kernel. A span too wide for fixed point was prepared as floats."""
     if kernel.arithmetic != "digits":
         return [(x.fn.const(I1, 1), kernel)]
     unit = activations.unit_of(x, kernel)
@@ -46,7 +46,7 @@ def _add_span(
     columns = [column + v * kernel.lanes for v in range(kernel.vectors)]
     zeros = [panel.zeros(span.group, c) for c in columns]
     places = range(math.places)
-    # Few sums leave the multipliers waiting, but they must fit in half the registers.
+    # Two chains of sums hide the latency of an FMA, if they fit in half the registers.
     chains = 2 if math.places == 1 and 2 * len(rows) * len(columns) <= kernel.lanes else 1
     shape = len(rows), len(columns), math.places, chains
     sums: Cells = {
