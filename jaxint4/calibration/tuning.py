@@ -14,7 +14,6 @@ from jaxint4.calibration.networks.base import Network, outer_sum
 from jaxint4.calibration.solver import storage
 from jaxint4.core.arrays.quantized import is_quantized, to_groups
 from jaxint4.core.formats.packing import pad_axis, to_panels
-from jaxint4.core.formats.scales import read_scales
 from jaxint4.core.progress import Progress
 
 _ADAM = optax.scale_by_adam(b2=0.99, eps=1e-12)
@@ -55,7 +54,7 @@ def _step(state: Any, gradient: Array, rate: Array) -> tuple[Array, Any]:
 @jax.jit
 def _step_scales(old: Any, state: Any, gradient: Array, rate: Array) -> tuple[Any, Any]:
     state = _step(state, gradient, rate)
-    scales = read_scales(*old.panels()[1::2]).astype(jnp.float32)
+    scales = old.format.scale_codec.read(*old.panels()[1::2]).astype(jnp.float32)
     new = storage.with_scales(old, scales * jnp.exp(state[0]))
     return (new.scales, new.meta_scales), state
 

@@ -9,7 +9,6 @@ import numpy as np
 from jaxint4.core.arrays.lora import base_of, is_lora
 from jaxint4.core.arrays.quantized import QuantizedArray, is_quantized
 from jaxint4.core.arrays.sharding import to_host
-from jaxint4.core.formats import packing
 
 _SCALES = ("bfloat16", "float16", "float32")
 
@@ -37,23 +36,13 @@ def check_packing(name: str, weight: QuantizedArray) -> None:
     if len({*axes} & {*range(len(shape))}) != len(axes):
         raise ValueError(f"{name} has the shape {shape}, so {axes} cannot be its input axes.")
 
-    stack, inputs, width = weight.words.shape[:-3], weight.inputs, packing.PANEL
-    panels, groups = -(-weight.outputs // width), packing.padded_groups(inputs, fmt, "panels")
-    rows = -(-groups // packing.GROUPS_PER_ROW)
-    depth = packing.padded_inputs(inputs, "panels") * fmt.bits // 32
-    wanted = {
-        "words": ((panels, depth, width), ("uint32",)),
-        "scales": ((panels, groups, width), ("uint8",) if fmt.double_quant else _SCALES),
-        "zeros": fmt.has_zero_points and ((panels, rows, width), (f"uint{4 * fmt.bits}",)),
-        "meta_scales": fmt.double_quant and ((panels, rows), ("int32",)),
-        "order": weight.order is not None and ((inputs,), ("int32", "int64")),
-        "smoothing": weight.smoothing is not None and ((inputs,), _SCALES),
-    }
-    for part, spec in wanted.items():
-        if (leaf := getattr(weight, part)) is None and not spec:
+    stack = weight.words.shape[:-3]
+    weight.check_shapes(name, stack)
+    for part, dtypes in {"order": ("int32", "int64"), "smoothing": _SCALES}.items():
+        if (leaf := getattr(weight, part)) is None:
             continue
         found = getattr(leaf, "shape", None), str(getattr(leaf, "dtype", None))
-        if not spec or found[0] != (*stack, *spec[0]) or found[1] not in spec[1]:
+        if found[0] != (*stack, weight.inputs) or found[1] not in dtypes:
             raise ValueError(f"the {part} of {name} do not suit its shape {shape} and {fmt}.")
 
 

@@ -18,7 +18,7 @@ from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.paths import Patterns, list_names, path_name
 from jaxint4.core.slow import warn_once
 from jaxint4.core.trees.adapters import combine, partition, with_dropout
-from jaxint4.core.trees.calls import Packed, pack
+from jaxint4.core.trees.calls import JitTree, to_jit_tree
 from jaxint4.core.trees.leaves import map_weights, named_leaves
 from jaxint4.ops.fuse import fuse
 from jaxint4.train.loss import next_token_loss
@@ -106,7 +106,7 @@ class Objective:
             self._texts.add(tuple(x for x in jax.tree.leaves(batch) if isinstance(x, str | bytes)))
         else:
             warn_once("each new text in a batch compiles the step again. Leave text out of them.")
-        return pack((frozen, batch))
+        return to_jit_tree((frozen, batch))
 
     def _differentiate(
         self, remat: bool | None, trainable: Any, operands: Any, key: Array
@@ -126,7 +126,7 @@ class Objective:
         return score, gradient, changed
 
     def _run(self, trainable: Any, operands: Any, key: Array, train: bool) -> tuple[Score, Carried]:
-        frozen, batch = operands.unpack() if isinstance(operands, Packed) else operands
+        frozen, batch = operands.unpack() if isinstance(operands, JitTree) else operands
         model = combine(trainable, frozen)
         if train and self._has_dropout:
             model = with_dropout(model, jax.random.fold_in(key, 1))

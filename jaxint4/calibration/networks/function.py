@@ -34,7 +34,7 @@ from jaxint4.core.arrays.nearest import quantize_array
 from jaxint4.core.arrays.quantized import QuantizedArray
 from jaxint4.core.formats.format import Format
 from jaxint4.core.progress import Progress
-from jaxint4.core.trees.calls import Packed, as_arguments, pack
+from jaxint4.core.trees.calls import JitTree, as_arguments, to_jit_tree
 from jaxint4.core.trees.leaves import map_weights, named_leaves
 
 MOST_BATCHES = 10_000
@@ -192,8 +192,8 @@ class Function:
             solutions[name] = _solve(name, weight, list(sums.pop(name).values()), grid, plan)
         return solutions
 
-    def _call(self, batch: tuple[Any, ...]) -> Packed:
-        return pack(((self.tree, *batch), {}))
+    def _call(self, batch: tuple[Any, ...]) -> JitTree:
+        return to_jit_tree(((self.tree, *batch), {}))
 
 
 def _in_parts(widths: Mapping[str, Any], sweeps: int) -> Iterator[list[str]]:

@@ -16,7 +16,7 @@ from jaxint4.calibration.networks.base import Reduce, gradient_tap, zero_sums
 from jaxint4.calibration.networks.stacks import matrix_at
 from jaxint4.core.arrays.lora import is_lora
 from jaxint4.core.arrays.quantized import QuantizedArray, is_quantized, over_stack, to_matrix
-from jaxint4.core.trees.calls import Packed
+from jaxint4.core.trees.calls import JitTree
 from jaxint4.core.trees.leaves import is_float
 from jaxint4.ops.fuse import run
 from jaxint4.ops.fuse.kernels import Kernels
@@ -44,10 +44,10 @@ class Programs:
         self.outputs, self.record = jax.jit(self._outputs), jax.jit(self._record)
         self.backward = jax.jit(self._backward, static_argnames="reduce")
 
-    def _outputs(self, packed: Packed) -> list[Array]:
+    def _outputs(self, packed: JitTree) -> list[Array]:
         return _floats_in(run(self._fn, packed, Kernels(quiet=True)))
 
-    def _record(self, packed: Packed, students: Any, flags: Any) -> None:
+    def _record(self, packed: JitTree, students: Any, flags: Any) -> None:
         """Inputs leave through a callback, since a loop or a branch has no other way out."""
 
         def keep(path: str, position: Any, *inputs: Any) -> None:
@@ -66,7 +66,7 @@ class Programs:
 
         _run_tapped(self._fn, packed, students, flags, tap)
 
-    def _backward(self, packed: Packed, students: Any, towards: Any, reduce: Reduce) -> Any:
+    def _backward(self, packed: JitTree, students: Any, towards: Any, reduce: Reduce) -> Any:
         def tap(path: str, pair: _Pair, x: Array | None, product: Any) -> Array:
             y, own = product(pair.teacher), functools.partial(reduce, path)
             return y if x is None else gradient_tap(own, y, x, pair.student, pair.own)
@@ -89,7 +89,7 @@ def difference(ours: Array, theirs: Array) -> Array:
 
 
 def _run_tapped(
-    fn: Callable[..., Any], packed: Packed, students: Mapping[str, Any], own: Any, tap: Tap
+    fn: Callable[..., Any], packed: JitTree, students: Mapping[str, Any], own: Any, tap: Tap
 ) -> list[Array]:
     """Returns the float arrays in the result of `fn`.
 
@@ -100,7 +100,7 @@ def _run_tapped(
     return _floats_in(run(fn, packed, tapping))
 
 
-def _floats_in(returned: Packed) -> list[Array]:
+def _floats_in(returned: JitTree) -> list[Array]:
     return list(filter(is_float, jax.tree.leaves(returned.unpack()[0])))
 
 

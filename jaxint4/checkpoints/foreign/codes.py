@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxint4.core.arrays.quantized import QuantizedArray, pack
+from jaxint4.core.arrays.quantized import QuantizedArray, from_unpacked
 from jaxint4.core.formats import packing
 from jaxint4.core.formats.format import Format
 from jaxint4.core.formats.packing import PANEL
@@ -60,7 +60,9 @@ def assemble(
     codes = codes if order is None else codes[:, order]
     scales, zeros = jax.tree.map(packing.to_panels, (scales, zeros))
     layout = packing.default_layout()
-    return pack(codes, scales, zeros, None, **static, format=fmt, layout=layout, order=order)
+    return from_unpacked(
+        codes, scales, zeros, None, **static, format=fmt, layout=layout, order=order
+    )
 
 
 def order_of(groups: np.ndarray | None, fmt: Format, name: str) -> np.ndarray | None:

@@ -18,9 +18,9 @@ from jaxint4.core.arrays.quantized import (
     Split,
     from_groups,
     from_matrix,
+    from_unpacked,
     narrow,
     over_stack,
-    pack,
     to_groups,
     to_matrix,
 )
@@ -197,7 +197,7 @@ def _round(
         grid, scales, meta, extremes = _fit(groups, fmt)
         codes, zeros = _encode(groups, grid, fmt), grid[1]
         codes, zeros = from_groups(codes, blocks.inputs), None if zeros is None else zeros[:, :, 0]
-        return pack(codes, scales, zeros, meta, format=fmt, **static), extremes
+        return from_unpacked(codes, scales, zeros, meta, format=fmt, **static), extremes
 
     # Without the barrier, XLA packs a word again for each code that the same program reads.
     parts = lax.optimization_barrier(lax.map(one_block, jnp.arange(blocks.count)))

@@ -245,10 +245,10 @@ class QuantizedArray(WeightArray):
     def with_unpacked(
         self, codes: Array, scales: Array, zeros: Array | None, meta_scales: Array | None
     ) -> "QuantizedArray":
-        """Returns one matrix with these arrays in place of its own. See `pack`."""
+        """Returns one matrix with these arrays in place of its own. See `from_unpacked`."""
         packed = "words", "scales", "zeros", "meta_scales"
         others = {name: value for name, value in vars(self).items() if name not in packed}
-        return pack(codes, scales, zeros, meta_scales, **others)
+        return from_unpacked(codes, scales, zeros, meta_scales, **others)
 
     def with_layout(self, layout: Layout) -> "QuantizedArray":
         """Returns the same values, packed for another backend."""
@@ -273,7 +273,7 @@ class QuantizedArray(WeightArray):
         return over_stack(one_weight, len(self.stack_shape))(self)
 
 
-def pack(
+def from_unpacked(
     codes: Array, scales: Array, zeros: Array | None, meta_scales: Array | None, **static: Any
 ) -> QuantizedArray:
     """Builds one matrix from unpacked codes and zero points and stored scales, all in panels."""

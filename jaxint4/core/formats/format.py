@@ -7,10 +7,9 @@ from typing import Literal, get_args
 
 from jaxint4.core.formats.elements import ELEMENTS, Elements, Table
 from jaxint4.core.formats.offsets import NoOffset, ZeroPoints
-from jaxint4.core.formats.scales import SCALES_PER_BLOCK as SCALES_PER_BLOCK
 from jaxint4.core.formats.scales import DoubleQuantized, ScaleCodec
 
-Grid = Literal["int4", "nf4", "fp4", "int8"]
+GridName = Literal["int4", "nf4", "fp4", "int8"]
 DoubleQuant = Literal["int8", "fp8"]
 Activations = Literal["int8", "int4"]
 
@@ -37,7 +36,7 @@ class Format:
         4.125
     """
 
-    grid: Grid = "int4"
+    grid: GridName = "int4"
     group_size: int | None = 64
     symmetric: bool = False
     double_quant: DoubleQuant | None = None
@@ -47,7 +46,7 @@ class Format:
 
     def __post_init__(self) -> None:
         choices = {
-            "grid": get_args(Grid),
+            "grid": get_args(GridName),
             "double_quant": (None, *get_args(DoubleQuant)),
             "activations": (None, *get_args(Activations)),
         }

@@ -6,14 +6,6 @@ from jax import Array
 from jaxint4.core.formats.format import Format
 
 
-def covering_scales(low: Array, high: Array, fmt: Format) -> Array:
-    return fmt.offset.covering_scales(low, high)
-
-
-def zero_points(low: Array, scales: Array, fmt: Format) -> Array | None:
-    return fmt.offset.zero_points(low, scales)
-
-
 def encode(weights: Array, scales: Array, zeros: Array | None, fmt: Format) -> Array:
     """Returns the nearest code to each weight."""
     # XLA may multiply by the reciprocal, and the reciprocal of a huge scale is flushed to zero.

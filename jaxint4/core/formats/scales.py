@@ -106,10 +106,6 @@ def meta_per_group(meta: Array | None, groups: int) -> Array | None:
     return None if meta is None else jnp.repeat(meta, GROUPS_PER_ROW, axis=1)[:, :groups, None]
 
 
-def read_scales(scales: Array, meta: Array | None) -> Array:
-    return (ScaleCodec() if meta is None else DoubleQuantized(1, False)).read(scales, meta)
-
-
 def _nearest_codes(bits: Array, top: Array, stride: Array, round_up: bool) -> Array:
     codes = (top - bits + (0 if round_up else stride // 2)) // stride
     return jnp.clip(codes, 0, jnp.minimum(255, (top - _SMALLEST) // stride)).astype(jnp.uint8)

@@ -24,7 +24,7 @@ class _Static(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed:
+class JitTree:
     """A tree that `jit` can take or return, whatever its leaves. Shared variables stay shared.
 
     Attributes:
@@ -43,12 +43,12 @@ class Packed:
         return self.structure.unflatten(leaves)
 
 
-def pack(tree: Any) -> Packed:
+def to_jit_tree(tree: Any) -> JitTree:
     leaves, structure = jax.tree.flatten(tree)
     # The usual case, with no loop in Python. A shared variable would show as a repeated leaf.
     arrays = all(issubclass(kind, _ARRAYS) for kind in set(map(type, leaves)))
     if arrays and len(set(map(id, leaves))) == len(leaves):
-        return Packed(leaves, structure, None)
+        return JitTree(leaves, structure, None)
     leaves, structure = jax.tree.flatten(tree, lambda x: is_quantized(x) or is_variable(x))
     traced: list[Any] = []
     places: dict[int, int] = {}
@@ -63,7 +63,7 @@ def pack(tree: Any) -> Packed:
             traced.append(leaf)
         else:
             slots.append(_static(leaf))
-    return Packed(traced, structure, tuple(slots))
+    return JitTree(traced, structure, tuple(slots))
 
 
 def unbind(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:

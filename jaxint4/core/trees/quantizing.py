@@ -12,7 +12,7 @@ from jaxint4.core.arrays.nearest import quantize_array
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.formats.format import INT4, Format
 from jaxint4.core.paths import Patterns, as_patterns, list_names, select
-from jaxint4.core.trees.calls import Packed, as_arguments, check_call, pack
+from jaxint4.core.trees.calls import JitTree, as_arguments, check_call, to_jit_tree
 from jaxint4.core.trees.contractions import Usage, trace_usage
 from jaxint4.core.trees.leaves import Leaf, is_float, map_weights, named_leaves
 
@@ -102,11 +102,11 @@ def traced_axes(tree: Any, fn: Callable[..., Any] | None, args: Any) -> dict[str
         if is_matrix(leaf.names[0], leaf.value)
     }
 
-    def run(placeholders: list[Any], packed: Packed) -> None:
+    def run(placeholders: list[Any], packed: JitTree) -> None:
         (own, rest), by_name = packed.unpack(), dict(zip(weights, placeholders, strict=True))
         fn(map_weights(lambda name, value: by_name.get(name, value), own), *rest)
 
-    found = trace_usage(run, list(weights.values()), pack((tree, as_arguments(args))))
+    found = trace_usage(run, list(weights.values()), to_jit_tree((tree, as_arguments(args))))
     return {name: usage for name, usage in zip(weights, found, strict=True) if usage}
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxint4.core.formats.packing import round_up
 from jaxint4.core.formats.rotation import rotate
 from jaxint4.ops.attention.config import Attention
 
@@ -58,7 +59,7 @@ def empty_cache(
 ) -> LayerCache:
     if key_bias is None or jnp.dtype(dtype) != jnp.int8:
         slots = min(slots, ring_slots(config) or slots)
-    shape = (batch, config.kv_heads, _round_up(slots, SLOTS_PER_BLOCK), config.head_dim)
+    shape = (batch, config.kv_heads, round_up(slots, SLOTS_PER_BLOCK), config.head_dim)
     keys, values = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
     if keys.dtype != jnp.int8:
         return LayerCache(keys, values)
@@ -70,13 +71,13 @@ def empty_cache(
 def slots_for(length: int, batch: int = 1, context: int | None = None) -> int:
     """Rounds up to one of two sizes per doubling, since each size is compiled separately."""
     unit = max(SLOTS_PER_BLOCK, _FEWEST_SLOTS >> (batch - 1).bit_length())
-    slots = _round_up(length, max(unit, (1 << (length - 1).bit_length()) // 4))
-    return slots if context is None else min(slots, _round_up(context, SLOTS_PER_BLOCK))
+    slots = round_up(length, max(unit, (1 << (length - 1).bit_length()) // 4))
+    return slots if context is None else min(slots, round_up(context, SLOTS_PER_BLOCK))
 
 
 def ring_slots(config: Attention) -> int | None:
     """The most slots that a sliding window needs, however long the sequence."""
-    return config.window and _round_up(config.window, SLOTS_PER_BLOCK) + RING_MARGIN
+    return config.window and round_up(config.window, SLOTS_PER_BLOCK) + RING_MARGIN
 
 
 def is_ring(cache: LayerCache, config: Attention) -> bool:
@@ -134,7 +135,3 @@ def _centres(bias: Array, config: Attention, shape: tuple[int, ...]) -> Array:
     middles = (jnp.arange(blocks)[None] + 0.5) * SLOTS_PER_BLOCK
     rotated = config.rope(jnp.broadcast_to(mean, (1, blocks, heads, dim)), middles)
     return jnp.broadcast_to(spread(rotated).swapaxes(1, 2), (batch, heads, blocks, dim))
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return number + -number % multiple

@@ -76,12 +76,6 @@ def _compiled(prefix: str, emit: Callable[..., None], host: Processor, settings:
     emit(*stages, host, *settings)
     identity = repr((emit.__module__, emit.__name__, host, settings)).encode()
     name = f"{prefix}_{hashlib.sha256(identity).hexdigest()[:16]}"
-    register(name, module, host)
-    return name
-
-
-def register(name: str, module: Module, host: Processor) -> None:
-    """Makes an FFI target of a module that defines the tasks `prepare` and `compute`."""
     fn = Function(module, "handler", PTR, PTR)
     tasks = fn.symbol("prepare"), fn.symbol("compute")
     fn.call(fn.const(PTR, _launcher()), VOID, fn.arguments[0], *tasks)
@@ -89,6 +83,7 @@ def register(name: str, module: Module, host: Processor) -> None:
         compile_function(module, "handler", host)
     )
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    return name
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxint4.core.arrays.stand_in import stand_in, tracing
-from jaxint4.core.trees.calls import Packed, as_arguments, check_call, pack, unbind
+from jaxint4.core.trees.calls import JitTree, as_arguments, check_call, to_jit_tree, unbind
 from jaxint4.core.trees.leaves import map_weights
 from jaxint4.ops.fuse import state
 from jaxint4.ops.fuse.control import CONTROL
@@ -37,7 +37,7 @@ def fuse(fn: Callable[..., Any], strict: bool = False) -> Callable[..., Any]:
     """
     function, bound, keywords = unbind(fn)
 
-    def fused_call(packed: Packed) -> Packed:
+    def fused_call(packed: JitTree) -> JitTree:
         return run(function, packed, Kernels(strict))
 
     compiled = jax.jit(fused_call)
@@ -45,7 +45,7 @@ def fuse(fn: Callable[..., Any], strict: bool = False) -> Callable[..., Any]:
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         arguments = (*bound, *args), keywords | kwargs
-        result, changed = compiled(pack(arguments)).unpack()
+        result, changed = compiled(to_jit_tree(arguments)).unpack()
         state.apply(arguments, changed)
         return result
 
@@ -59,11 +59,13 @@ def weight_uses(tree: Any, fn: Callable[..., Any], args: Any = ()) -> dict[str, 
     """
     check_call(fn, tree, args)
     kernels = Kernels(quiet=True)
-    jax.eval_shape(lambda packed: run(fn, packed, kernels), pack(((tree, *as_arguments(args)), {})))
+    jax.eval_shape(
+        lambda packed: run(fn, packed, kernels), to_jit_tree(((tree, *as_arguments(args)), {}))
+    )
     return kernels.uses
 
 
-def run(fn: Callable[..., Any], packed: Packed, kernels: Kernels) -> Packed:
+def run(fn: Callable[..., Any], packed: JitTree, kernels: Kernels) -> JitTree:
     """Takes `(args, kwargs)`, and returns the result with the changes to NNX state."""
 
     def placeholder(path: str, value: Any) -> Any:
@@ -71,10 +73,10 @@ def run(fn: Callable[..., Any], packed: Packed, kernels: Kernels) -> Packed:
         name = inner[0] if inner else argument if kind == "1" else f"argument {argument}"
         return stand_in(value, name) if kernels.takes(name, value) else value
 
-    def on_stand_ins(packed: Packed) -> Packed:
+    def on_stand_ins(packed: JitTree) -> JitTree:
         args, kwargs = arguments = map_weights(placeholder, packed.unpack())
         before = state.snapshot(arguments)
-        return pack((fn(*args, **kwargs), state.changes(arguments, before)))
+        return to_jit_tree((fn(*args, **kwargs), state.changes(arguments, before)))
 
     with tracing(True):
         jaxpr, shapes = jax.make_jaxpr(on_stand_ins, return_shape=True)(packed)
@@ -89,4 +91,4 @@ def run(fn: Callable[..., Any], packed: Packed, kernels: Kernels) -> Packed:
     )
     result, changed = returned.unpack()
     result = map_weights(lambda _, x: replay.weights[x] if isinstance(x, View) else x, result)
-    return pack((result, state.without_unchanged(changed)))
+    return to_jit_tree((result, state.without_unchanged(changed)))

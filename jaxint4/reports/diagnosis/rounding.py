@@ -69,9 +69,9 @@ def _runs(sample: np.ndarray, length: int) -> np.ndarray:
 @functools.partial(jax.jit, static_argnames="fmt")
 def _rounding_error(weights: Array, low: Array, high: Array, fmt: Format) -> Array:
     """Each weight comes with its group's range, so that one program serves all group sizes."""
-    scales = jnp.maximum(grids.covering_scales(low, high, fmt), 1e-30)
+    scales = jnp.maximum(fmt.offset.covering_scales(low, high), 1e-30)
     scales = jax.lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=7)
-    zeros = grids.zero_points(low, scales, fmt)
+    zeros = fmt.offset.zero_points(low, scales)
     values = grids.decode(grids.encode(weights, scales, zeros, fmt), scales, zeros, fmt)
     return relative_error(values, weights)
 

@@ -20,7 +20,7 @@ from jaxint4.core.formats.packing import default_layout
 from jaxint4.core.paths import Patterns
 from jaxint4.core.platform import default_platform
 from jaxint4.core.trees.adapters import add_lora
-from jaxint4.core.trees.calls import as_arguments, pack
+from jaxint4.core.trees.calls import as_arguments, to_jit_tree
 from jaxint4.core.trees.contractions import Usage
 from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.core.trees.quantizing import quantize, traced_axes
@@ -151,7 +151,9 @@ def _of_tree(tree: Any, rows: int, optimizer: Any, fn: Any, args: Any) -> Summar
     weights, usages = _weights(tree), dict[str, Usage]()
     if fn or as_arguments(args):
         # Traced, so that abstract arrays work too.
-        jax.eval_shape(lambda p: usages.update(traced_axes(p.unpack(), fn, args) or {}), pack(tree))
+        jax.eval_shape(
+            lambda p: usages.update(traced_axes(p.unpack(), fn, args) or {}), to_jit_tree(tree)
+        )
         choices = dict.fromkeys(usages, kernels.FLOAT) | kernels.in_function(fn, tree, args)
     else:
         choices = kernels.in_matmul(_matrices(weights), rows)
@@ -189,9 +191,9 @@ def _planned(
     def plan(packed: Any) -> Any:
         tree = packed.unpack()
         tree = quantize(tree, fmt, skip=skip, fn=fn, args=args) if fmt else tree
-        return pack(tree if rank is None else add_lora(tree, rank, fn=fn, args=args))
+        return to_jit_tree(tree if rank is None else add_lora(tree, rank, fn=fn, args=args))
 
-    return jax.eval_shape(plan, pack(tree)).unpack()
+    return jax.eval_shape(plan, to_jit_tree(tree)).unpack()
 
 
 def _weights(tree: Any) -> dict[str, Any]:

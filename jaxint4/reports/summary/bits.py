@@ -7,7 +7,7 @@ import jax
 
 from jaxint4.core.arrays.lora import base_of
 from jaxint4.core.arrays.quantized import is_quantized
-from jaxint4.core.formats.format import SCALES_PER_BLOCK, Format
+from jaxint4.core.formats.format import Format
 
 
 class Bits(NamedTuple):
@@ -35,8 +35,8 @@ def nbytes(tree: Any) -> int:
 def format_bits(fmt: Format, inputs: int, scale_bits: int = 16) -> Bits:
     """Splits `Format.bits_per_weight`."""
     groups = fmt.group_count(inputs) / inputs
-    zeros = groups * fmt.bits * fmt.has_zero_points
-    meta = groups * 32 / SCALES_PER_BLOCK * bool(fmt.double_quant)
+    zeros = groups * fmt.offset.bits
+    meta = groups * fmt.scale_codec.meta_bits
     return Bits(
         fmt.bits, fmt.bits_per_weight(inputs, scale_bits) - fmt.bits - zeros - meta, zeros, meta
     )

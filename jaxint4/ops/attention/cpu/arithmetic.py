@@ -98,10 +98,6 @@ def _part(decay: Operand | None, column: Value, kind: Type) -> Operand | None:
     return (spare + column * 4).load(kind)
 
 
-def divide(value: Value, by: Operand) -> Value:
-    return value.fn.emit(value.type, f"fdiv {value}, {value.fn.const(value.type, by).name}")
-
-
 def larger(value: Value, floor: Value) -> Value:
     """The maximum, which keeps a NaN in `value`."""
     is_less = value.fn.emit(I1 * value.type.lanes, f"fcmp olt {value}, {floor.name}")

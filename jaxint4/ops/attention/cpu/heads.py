@@ -8,7 +8,7 @@ import numpy as np
 from jaxint4.core.formats.rotation import hadamard
 from jaxint4.ops.attention.cache import LARGEST_CODE, SLOTS_PER_BLOCK, spread_block
 from jaxint4.ops.attention.config import Attention
-from jaxint4.ops.attention.cpu.arithmetic import divide, larger
+from jaxint4.ops.attention.cpu.arithmetic import larger
 from jaxint4.ops.cpu import floats
 from jaxint4.ops.cpu.ir import BF16, F32, I8, I16, I32, I64, Type, Value
 from jaxint4.ops.cpu.job import Job
@@ -82,10 +82,10 @@ class Store:
             head -= self.centre(slot)
         # The sum keeps a NaN that the maximum drops.
         largest = fn.overloaded("fabs", head).reduce("fmax") + (head * 0).reduce("fadd")
-        scale = floats.narrow(divide(largest, LARGEST_CODE).splat(1), "bfloat16")
+        scale = floats.narrow((largest / LARGEST_CODE).splat(1), "bfloat16")
         (self.scales + self._wrapped(slot) * 2).store(scale)
         step = larger(floats.widen(scale), fn.const(F32 * 1, float(np.finfo(np.float32).tiny)))
-        codes = fn.overloaded("rint", divide(head, step.shuffle([0] * self.dim)))
+        codes = fn.overloaded("rint", head / step.shuffle([0] * self.dim))
         for bound, limit in (("maxnum", -LARGEST_CODE), ("minnum", LARGEST_CODE)):
             codes = fn.overloaded(bound, codes, fn.const(codes.type, limit))
         self.address(slot).store(codes.cast("fptosi", I32).cast("trunc", I8))
@@ -133,7 +133,7 @@ class Heads:
         return self._rotated(token, head) * (self.config.scale * math.log2(math.e))
 
     def write_result(self, token: Value, head: Value, mixed: Value, total: Value) -> None:
-        share = divide(total.fn.const(F32, 1), total).splat(self.config.head_dim)
+        share = (total.fn.const(F32, 1) / total).splat(self.config.head_dim)
         target = self.job.result + (token * self.config.heads + head) * self._stride
         target.store(floats.narrow(mixed * share, self.types.activations))
 

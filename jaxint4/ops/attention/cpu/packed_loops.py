@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from jaxint4.ops.attention.config import Attention
-from jaxint4.ops.attention.cpu.arithmetic import SLOTS, Softmax, divide, multiply, power_of_two
+from jaxint4.ops.attention.cpu.arithmetic import SLOTS, Softmax, multiply, power_of_two
 from jaxint4.ops.cpu.ir import F32, I32, I64, Function, Operand, Value
 from jaxint4.ops.cpu.job import Job
 from jaxint4.ops.cpu.processor import Processor
@@ -101,7 +101,7 @@ def forward(_: Function, fn: Function, host: Processor, config: Attention) -> No
     with tile.blocks(queries) as (_base, _keys, values, scores):
         tile.add_to_queries(mixed, values, scores, softmax.add(scores))
     peak, total = softmax.peak.get(), softmax.total.get()
-    share = divide(fn.const(_LANES, 1), total)
+    share = fn.const(_LANES, 1) / total
     with fn.loop(tile.dim) as d:
         (mixed + d * _PITCH).store((mixed + d * _PITCH).load(_LANES) * share)
     tile.scatter(job.result, mixed)
