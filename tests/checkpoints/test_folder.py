@@ -51,7 +51,7 @@ def test_overwrite_spares_a_config_that_is_no_checkpoints(float_model, tmp_path)
         j4.save(float_model, tmp_path, overwrite=True)
 
 
-@pytest.mark.parametrize("renames", range(8))
+@pytest.mark.parametrize("renames", range(9))
 def test_an_interruption_at_any_move_loses_nothing(int4_model, used, monkeypatch, renames):
     before, rename, count = contents(used), Path.rename, iter(range(99))
 

@@ -7,6 +7,8 @@ copy of the arrays, and trusts none of Orbax's own metadata.
 import contextlib
 import logging
 import math
+import os
+import re
 import sys
 import threading
 import zlib
@@ -19,7 +21,6 @@ import jax
 import numpy as np
 
 from jaxint4.checkpoints.files import checksums
-from jaxint4.checkpoints.files.shards import os_errors
 from jaxint4.checkpoints.files.tensors import aligned_empty
 from jaxint4.core.processes import is_leader
 from jaxint4.core.progress import Progress
@@ -38,8 +39,13 @@ def write(folder: Path, arrays: list[Any]) -> None:
     saving.use_ocdbt = saving.use_zarr3 = True
     saving.use_compression = False  # it saves little here, and slows each load
     saving.storage_options.chunk_byte_size = _CHUNK_BYTES
-    with os_errors(ValueError), context, _without_repeated_errors():
-        orbax.save(folder, arrays)
+    try:
+        with context, _without_repeated_errors():
+            orbax.save(folder, arrays)
+    except ValueError as error:  # TensorStore reports a full disk only in its message
+        if not (code := re.search(r"(?:OS error |os_error_code=')(\d+)", str(error))):
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
     if is_leader():  # Orbax writes the absolute path here, and people publish checkpoints
         (folder / "commit_success.txt").write_text("Complete.\n")
 
