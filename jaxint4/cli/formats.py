@@ -4,16 +4,16 @@ from typing import Annotated, NamedTuple
 
 from typer import Option
 
-from jaxint4.core.formats.format import Activations, DoubleQuant, Format, Grid
+from jaxint4.core.formats.format import Activations, DoubleQuant, Format, GridName
 
 _INT8_HEAD = Format("int8", 64, symmetric=True)
 _ROTATION = 64  # the group size with which activations are quantized
 
 
 class FormatOptions(NamedTuple):
-    grid: Annotated[Grid | None, Option(help="The number format; int4 if the layout allows.")] = (
-        None
-    )
+    grid: Annotated[
+        GridName | None, Option(help="The number format; int4 if the layout allows.")
+    ] = None
     group_size: Annotated[
         int | None, Option(help="Inputs that share a scale; -1 for all; 64 if the layout allows.")
     ] = None

@@ -96,7 +96,7 @@ def flax_class(module: str, name: str) -> Any:
 
 def is_variable(value: object) -> bool:
     """Whether this is an NNX variable."""
-    return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+    return isinstance(value, flax_class("nnx", "Variable"))
 
 
 def module_attributes(module: object) -> dict[str, Any]:
