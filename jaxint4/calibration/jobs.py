@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxint4.calibration import sensitivity
 from jaxint4.calibration.journal import Journal
+from jaxint4.calibration.networks.base import Sensitivity
 from jaxint4.calibration.networks.decoder import Decoder
 from jaxint4.calibration.networks.function import Function, Programs, as_batches, check_one_device
 from jaxint4.calibration.recipes import Recipe
@@ -35,7 +36,7 @@ def layer_formats(model: Model, fmt: Format, skip: Patterns) -> dict[str, Format
     return {path: fmt for path in weight_shapes(model.config) if chosen.get(path)}
 
 
-class TextJob:
+class CalibrationText:
     """The data of a language model, which it mostly writes itself.
 
     Attributes:
@@ -69,20 +70,22 @@ class TextJob:
         return head, blocks, self._model.files.contents, fingerprint(self._given)
 
     def gather(self, recipe: Recipe, seed: int, journal: Journal, progress: Progress) -> Any:
-        if (saved := journal.read("text")) is None:
+        def write() -> tuple[np.ndarray, ...]:
             try:
-                saved = corpus.gather(self._stand_in(), self._given, recipe.solving, seed, progress)
+                return (
+                    *corpus.gather(self._stand_in(), self._given, recipe.solving, seed, progress),
+                )
             except ValueError:
                 self.network.check_activations()
                 raise
-            journal.write("text", tuple(saved))
-        text = Corpus(*map(np.asarray, saved))
+
+        text = Corpus(*map(np.asarray, journal.cached("text", write)))
         return text, text.fitting
 
-    def measure(self, batches: Any, seed: int, progress: Progress, is_needed: bool) -> Any:
+    def measure(self, batches: Any, seed: int, progress: Progress, bits: float | None) -> Any:
         network = Decoder(self._stand_in()) if len(batches) else None
         self._rounded = None
-        return sensitivity.measure(network, batches, seed, progress) if network else {}
+        return _as_dicts(sensitivity.measure(network, batches, seed, progress) if network else {})
 
     def _stand_in(self) -> Any:
         """Writing and measuring need the whole model in memory, so a rounded copy stands in."""
@@ -94,7 +97,7 @@ class TextJob:
         return self._rounded
 
 
-class BatchJob:
+class CalibrationBatches:
     """The data of any other model, which the user gives."""
 
     def __init__(self, tree: Any, fmt: Format, data: Any, fn: Any, **choice: Any) -> None:
@@ -113,22 +116,31 @@ class BatchJob:
         """A function is known only by what it returns."""
         parts = self.network.tree, self._batches, self.network.outputs(self._batches[0])
         flags = [x for x in jax.tree.leaves(self._batches) if isinstance(x, int | float | str)]
-        return flags, fingerprint(
-            map_weights(lambda _, x: x if hasattr(x, "shape") else None, parts)
+        axes = [(x.stack_shape, x.in_axes) for x in self.network.students.values()]
+        return (
+            flags,
+            axes,
+            fingerprint(map_weights(lambda _, x: x if hasattr(x, "shape") else None, parts)),
         )
 
     def gather(self, *_: Any) -> Any:
         return None, self._batches
 
-    def measure(self, batches: Any, seed: int, progress: Progress, is_needed: bool) -> Any:
+    def measure(self, batches: Any, seed: int, progress: Progress, bits: float | None) -> Any:
         try:
             found = sensitivity.measure(self.network, batches, seed, progress) if batches else {}
             if not all_finite([0.0, found]):
                 raise ValueError("its gradient is not finite")
-            return found
+            if found and not any(one.outputs.any() for one in found.values()):
+                raise ValueError("its gradient is zero")
+            return _as_dicts(found)
         except (ValueError, TypeError, NotImplementedError) as error:
             reason = f"fn cannot be differentiated ({str(error).partition('. ')[0][:200]})"
-            if is_needed:
+            if bits is not None:
                 raise ValueError(f"bits needs gradients, but {reason}.") from error
             warnings.warn(f"{reason}, so the method is gptq.", stacklevel=4)
             return {}
+
+
+def _as_dicts(found: dict[str, Sensitivity]) -> dict[str, Any]:
+    return {name: one._asdict() for name, one in found.items()}

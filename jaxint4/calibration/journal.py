@@ -1,9 +1,10 @@
-"""The finished stages of a calibration, kept on disk so that an interrupted run resumes."""
+"""The finished work of a calibration, kept on disk so that an interrupted run resumes."""
 
 import contextlib
 import dataclasses
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,14 @@ class Journal:
     """Without a folder, it keeps nothing.
 
     Attributes:
-        key: A digest of all that the result depends on. Only stages with this key are read.
+        key: A digest of all that the result depends on. Only entries with this key are read.
     """
 
     folder: Path | None
     key: str = ""
 
     def open(self) -> None:
-        """Makes the folder, and drops the stages of any other run."""
+        """Makes the folder, and drops the entries of any other run."""
         if self.folder is None:
             return
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds the user's text
@@ -38,18 +39,18 @@ class Journal:
             if not path.name.startswith(self.key):
                 path.unlink()
 
-    def read(self, stage: str) -> Any:
-        """Returns the stage's tree, in plain containers, or None if it is absent or damaged."""
+    def read(self, entry: str) -> Any:
+        """Returns the entry's tree, in plain containers, or None if it is absent or damaged."""
         if self.folder is None:
             return None
         try:
-            with safetensors.safe_open(self._path(stage), "numpy") as file:
+            with safetensors.safe_open(self._path(entry), "numpy") as file:
                 arrays = [file.get_tensor(str(index)) for index in range(len(file.keys()))]
                 return structure.rebuild(json.loads(file.metadata()["tree"]), arrays)
         except (FileNotFoundError, safetensors.SafetensorError):
             return None
 
-    def write(self, stage: str, tree: Any) -> None:
+    def write(self, entry: str, tree: Any) -> None:
         if self.folder is None:
             return
         arrays: list[Any] = []
@@ -62,14 +63,19 @@ class Journal:
             raise OSError(f"Progress could not be kept in {self.folder}: {error}") from error
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(self._path(stage))
+        partial.replace(self._path(entry))
 
-    def _path(self, stage: str) -> Path:
-        return Path(self.folder or "") / f"{self.key}-{stage}{_SUFFIX}"
+    def cached(self, entry: str, compute: Callable[[], Any]) -> Any:
+        if (tree := self.read(entry)) is None:
+            self.write(entry, tree := compute())
+        return tree
+
+    def _path(self, entry: str) -> Path:
+        return Path(self.folder or "") / f"{self.key}-{entry}{_SUFFIX}"
 
 
 def clear(folder: Path) -> None:
-    """Removes every stage, and the folder if nothing else is in it."""
+    """Removes every entry, and the folder if nothing else is in it."""
     for path in folder.glob(f"*{_SUFFIX}"):
         path.unlink()
     with contextlib.suppress(OSError):

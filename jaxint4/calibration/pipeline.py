@@ -1,6 +1,7 @@
 """`calibrate`: gather data, measure sensitivity, choose formats, and solve each layer in turn."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 import warnings
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxint4.calibration import mixed
-from jaxint4.calibration.jobs import BatchJob, TextJob
+from jaxint4.calibration.jobs import CalibrationBatches, CalibrationText
 from jaxint4.calibration.journal import Journal
 from jaxint4.calibration.networks.base import Plan, Sensitivity
 from jaxint4.calibration.recipes import check_options, recipe_for
@@ -118,15 +119,15 @@ def run(
         model = streaming.open_model(locate(model, revision=revision))
     elif revision is not None:
         raise ValueError("revision is for a hub id, but this model is loaded already.")
-    job: TextJob | BatchJob
+    job: CalibrationText | CalibrationBatches
     if fn is not None:
-        job = BatchJob(model, fmt, data, fn, skip=skip, include=include, axes=axes)
+        job = CalibrationBatches(model, fmt, data, fn, skip=skip, include=include, axes=axes)
     elif not isinstance(model, Model) or include or axes is not None:
         raise TypeError(
             "Any tree but a language model needs fn= and data=, as do include and axes."
         )
     else:
-        job = TextJob(model, fmt, data, skip)
+        job = CalibrationText(model, fmt, data, skip)
     recipe = recipe_for(method, None if fn else model.config, effort, bits is not None)
     recipe = dataclasses.replace(recipe, smooth=smoothing.is_wanted(fmt, smooth))
     formats = dict.fromkeys(job.sizes, fmt)
@@ -143,11 +144,8 @@ def run(
     solving_cost = (4 if recipe.feedback else 2) * recipe.solving + 100
     writing, measuring, solving = phases(progress, *costs, solving_cost)
     text, batches = job.gather(recipe, seed, journal, writing)
-    if (saved := journal.read("sensitivity")) is None:
-        measured = job.measure(batches[: recipe.measuring], seed, measuring, bits is not None)
-        journal.write("sensitivity", saved := {k: tuple(x) for k, x in measured.items()})
-        del measured
-    known = {name: Sensitivity(*saved.pop(name)) for name in list(saved)}
+    measure = functools.partial(job.measure, batches[: recipe.measuring], seed, measuring, bits)
+    known = {name: Sensitivity(**x) for name, x in journal.cached("sensitivity", measure).items()}
     if bits is not None:
         formats = mixed.choose_formats(job.network, formats, known, bits, recipe.between_outputs)
     if not recipe.between_outputs:

@@ -48,11 +48,12 @@ class _Sums:
         later = gradient.at[: self.has_sink].set(0)
         if size > 1:
             blocks = later.reshape(len(later), -1, size).swapaxes(0, 1)
-            outputs = outer_sum(blocks, blocks)
+            outputs, powers = outer_sum(blocks, blocks), blocks.astype(jnp.float32) ** 2
+            noise = (powers.sum(-1) ** 2).sum() - (powers**2).sum()
         else:
-            outputs = (later.astype(jnp.float32) ** 2).sum(0)[:, None, None]
+            outputs, noise = (later.astype(jnp.float32) ** 2).sum(0)[:, None, None], jnp.zeros(())
         inputs, count = squares @ x.astype(jnp.float32) ** 2, jnp.float32(len(x))
-        return outputs, inputs, squares[0], squares[1:].sum(), count
+        return outputs, noise, inputs, squares[0], squares[1:].sum(), count
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -62,8 +63,18 @@ def _add(totals: Any, sums: Any) -> Any:
 
 @jax.jit
 def _means(
-    outputs: Array, inputs: Array, first: Array, rest: Array, rows: Array, batches: int
+    outputs: Array,
+    noise: Array,
+    inputs: Array,
+    first: Array,
+    rest: Array,
+    rows: Array,
+    batches: int,
 ) -> Sensitivity:
+    """`noise` is the squared size that the off-diagonal sums would have by chance alone."""
+    # Ledoit-Wolf shrinkage. On few rows, feedback between outputs would otherwise fit that noise.
+    between = outputs * (1 - jnp.eye(outputs.shape[-1])[None])
+    outputs -= between * jnp.clip(jnp.nan_to_num(noise / (between**2).sum()), 0, 1)
     rest = jnp.maximum(rest, 1e-30)
     first_token = first * (rows / batches - 1) / rest
     return Sensitivity(outputs / batches, inputs / (first + rest), first_token)

@@ -23,9 +23,9 @@ from jaxint4.core.formats.format import Format
 from jaxint4.core.progress import Progress
 from jaxint4.core.trees.leaves import map_weights, named_leaves
 from jaxint4.core.trees.quantizing import dequantize
-from jaxint4.merging.decoder import TextJob
+from jaxint4.merging.decoder import MergeText
 from jaxint4.merging.fitting import Job, fit
-from jaxint4.merging.function import BatchJob
+from jaxint4.merging.function import MergeBatches
 from jaxint4.merging.report import MergeReport
 from jaxint4.merging.weight import grids_of, inputs_by_path, merge_weight
 from jaxint4.models.decoder import Model
@@ -93,9 +93,9 @@ def merge_lora(
         warnings.warn("Floats do not round their activations, as this model did.", stacklevel=2)
     job: Job | None = None
     if is_text:
-        job = TextJob(model, data, held_out, windows, seed)
+        job = MergeText(model, data, held_out, windows, seed)
     elif fn is not None:
-        job = BatchJob(model, data, held_out, windows, seed, fn)
+        job = MergeBatches(model, data, held_out, windows, seed, fn)
     formats, grids = _new_formats(model, format), grids_of(model) if method == "best" else {}
 
     if method == "dense":
@@ -114,9 +114,11 @@ def merge_lora(
 
 
 def _new_formats(model: Model, fmt: Format | None) -> dict[str, Format]:
-    kernels = {x.path: x.weight for x in Decoder(model).matrices()} if fmt else {}
+    if fmt is None:
+        return {}
+    kernels = {x.path: x.weight for x in Decoder(model).matrices()}
     quantized = [path for path, kernel in kernels.items() if is_quantized(base_of(kernel))]
-    return dict.fromkeys(quantized or kernels, fmt) if fmt else {}
+    return dict.fromkeys(quantized or kernels, fmt)
 
 
 def _rounded(path: str, weight: Any, fmt: Format | None, inputs: Any) -> Any:

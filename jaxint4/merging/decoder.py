@@ -28,7 +28,7 @@ _LEAST_CHANGE = 1e-6  # about twice the KL from the base, below which there is n
 _HARMLESS_NOISE = 0.02  # on the same scale: 1% of perplexity
 
 
-class TextJob:
+class MergeText:
     """See `fitting.Job`, and `merge_lora` for the arguments."""
 
     def __init__(
@@ -50,7 +50,7 @@ class TextJob:
         return Decoder(tree)
 
     def merged(self, swept: Swept) -> Model:
-        """Left are float bases, which need no solver, the head, and the embedding."""
+        """Also merges the adapters that the solver skips: on floats, the head and the embedding."""
         model = swept.network.tree
         inputs = {HEAD: model.final_norm(Streams(*swept.state).student)} if swept.state else {}
         return map_weights(lambda path, weight: merge_weight(path, weight, inputs.get(path)), model)
@@ -59,7 +59,7 @@ class TextJob:
         """Measures how far a merge moves the logits in the direction that the adapters do."""
 
         def end(model: Model) -> tuple[Model, Array]:  # 16 bits would hide a small change
-            return Decoder(model, jnp.float32).end(batches)
+            return Decoder(model, jnp.float32).final_stream(batches)
 
         ends = end(without_lora(self._model)), end(self._model)
 

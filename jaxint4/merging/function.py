@@ -31,7 +31,7 @@ from jaxint4.train.objective import options_for, set_to_evaluate
 _ONE_IN, _MOST_SCORED = 8, 16  # batches are set aside for the report
 
 
-class BatchJob:
+class MergeBatches:
     """See `fitting.Job`, and `merge_lora` for the arguments."""
 
     def __init__(
@@ -41,10 +41,12 @@ class BatchJob:
         self._tree, self._fn = tree, _as_in_training(fn)
         self._programs, self._run = Programs(self._fn), fuse(self._fn)
         self._fitted, self._scored, self._scored_on = _divided(data, held_out)
+        self._has_warned = False
         self._windows, self._random = windows, np.random.default_rng(seed)
 
     def batches(self, steps: int, progress: Progress) -> tuple[Any, ...]:
-        fitted = self._fitted or as_batches(None)  # which says what is missing
+        if not (fitted := self._fitted):
+            raise TypeError("With fn=, a merge needs data: a list of batches.")
         check_one_device(self._tree, fitted)
         if steps and self.network(self._tree).outputs(fitted[0])[0].ndim == 0:
             raise ValueError("steps tunes towards fn's outputs, so fn must not be a loss.")
@@ -58,11 +60,13 @@ class BatchJob:
         return Function(_at_rest(tree), self._programs, students)
 
     def merged(self, swept: Swept) -> Any:
-        if unseen := [name for name, (_, note) in swept.records.items() if note == UNSEEN]:
+        unseen = [name for name, (_, note) in swept.records.items() if note == UNSEEN]
+        if unseen and not self._has_warned:
+            self._has_warned = True
             warnings.warn(
                 f"No batch multiplies by {list_names(unseen)}, so rounding to nearest may have "
                 "erased what was learned there.",
-                stacklevel=2,
+                stacklevel=6,
             )
         solved = swept.network.students
         return map_weights(lambda path, w: solved.get(path) or merge_weight(path, w), self._tree)

@@ -34,8 +34,8 @@ class Site:
     Attributes:
         outputs: By name, each layer's width.
         source: The norm or linear layer whose weights can absorb a scale on the input, if any.
-        repeats: The input is this many copies of each `run` channels of the source's output, as
-            when several query heads read the same values.
+        repeats: The input holds this many copies of each `copy_width` channels of the source's
+            output, as when several query heads read the same values.
         joins_stream: The output is the stage's result.
         is_gated: A gate follows, which leaves the outputs' gradients almost uncorrelated.
     """
@@ -44,7 +44,7 @@ class Site:
     outputs: tuple[tuple[str, int], ...]
     source: str | None = None
     repeats: int = 1
-    run: int = 1
+    copy_width: int = 1
     joins_stream: bool = False
     is_gated: bool = False
 
@@ -57,7 +57,8 @@ class Site:
 class Stage:
     """Computes `x + multiplier * output_norm(branch(input_norm(x)))`.
 
-    A subclass defines `branch` and `sites`. A mixer also defines its state for generation.
+    A subclass defines `branch` and `sites`. One that mixes tokens, such as attention, also defines
+    its state for generation.
 
     Attributes:
         input_norm, output_norm: The names of those norms' weights, if the stage has them.

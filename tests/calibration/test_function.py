@@ -24,6 +24,10 @@ def model(p, x):
     return p["left"] @ jnp.einsum("bd,bdf->fb", x, p["experts"][chosen])
 
 
+def dense(p, x):
+    return x @ p["kernel"]
+
+
 FUSED = fuse(model, strict=True)
 
 
@@ -150,3 +154,32 @@ def test_statistics_are_held_a_stage_at_a_time(monkeypatch):
 def test_bad_input_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         j4.calibrate(TREE, fn=model, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*no batch multiplies")
+def test_a_run_with_other_axes_does_not_resume(tmp_path):
+    def run(**options):
+        return j4.calibrate({"kernel": TREE["left"]}, j4.INT4, BATCHES, "gptq", fn=dense, **options)
+
+    run(axes=0, checkpoint_dir=tmp_path)
+    found, wanted = (run(axes=1, checkpoint_dir=x)["kernel"] for x in (tmp_path, None))
+    np.testing.assert_array_equal(found.codes(), wanted.codes())
+
+
+def test_best_does_not_fit_the_noise_of_a_few_gradients():
+    tree, few = {"kernel": TREE["left"]}, BATCHES[0][:48]
+    best, gptq = (
+        np.linalg.norm(
+            few
+            @ (j4.calibrate(tree, j4.INT4, few, x, fn=dense)["kernel"].dequantize() - TREE["left"])
+        )
+        for x in ("best", "gptq")
+    )
+    assert best < 1.03 * gptq
+
+
+def test_bits_are_refused_where_the_gradient_is_zero():
+    with pytest.raises(ValueError, match=r"bits needs gradients.*is zero"):
+        j4.calibrate(
+            {"kernel": TREE["left"]}, data=BATCHES, fn=lambda *a: dense(*a).argmax(), bits=9
+        )

@@ -82,7 +82,7 @@ class Decoder:
     def embed(self, tokens: Any) -> Array:
         return dataclasses.replace(self.tree, dtype=np.dtype(self.dtype)).embed(jnp.asarray(tokens))
 
-    def end(self, windows: Any) -> tuple[Model, Array]:
+    def final_stream(self, windows: Any) -> tuple[Model, Array]:
         """Returns the model without its blocks, and the stream that leaves the last of them."""
         streams = [self.embed(window[None]) for window in windows]
         for block in self.tree.layers:
@@ -90,7 +90,7 @@ class Decoder:
         return self.tree.with_blocks(()), jnp.concatenate(streams)
 
     def distance(self, teacher: Self, batches: Any) -> float:
-        return float(passes.kl(self.end(batches), teacher.end(batches)))
+        return float(passes.kl(self.final_stream(batches), teacher.final_stream(batches)))
 
     def backward(
         self, batch: Any, towards: Array | Self, reduce: Reduce, first_counts: bool = True
@@ -100,7 +100,7 @@ class Decoder:
             streams.append(passes.forward(block, streams[-1]))
         end = self.tree.with_blocks(()), streams.pop()
         if isinstance(towards, Decoder):
-            gradient = passes.kl_gradient(end, towards.end(windows))
+            gradient = passes.kl_gradient(end, towards.final_stream(windows))
         else:
             gradient = passes.random_gradient(end, towards)
         gradient = gradient if first_counts else gradient.at[:, 0].set(0)
@@ -148,9 +148,9 @@ def _solve_block(
         known |= {n: known[n].with_outputs_divided(divided[n]) for n in divided if known.get(n)}
     student, solutions = teacher, {}
     for stage, site in teacher.sites:
-        firsts = {n: known[n] and known[n].first_token for n in site.layers if n in grids}
-        sums, kept, after = _observe(stage, site, student, teacher, streams, firsts)
-        for name in firsts:
+        first_tokens = {n: known[n] and known[n].first_token for n in site.layers if n in grids}
+        sums, kept, after = _observe(stage, site, student, teacher, streams, first_tokens)
+        for name in first_tokens:
             release_freed()
             seen = Statistics(*sums.pop(name))._replace(outputs=known[name] and known[name].outputs)
             solutions[name] = _solve(teacher.kernels[name], seen, grids[name], plan, path_of(name))
@@ -181,7 +181,7 @@ def _solve(kernel: Any, seen: Statistics, grid: Any, plan: Plan, path: str) -> S
 
 @functools.partial(jax.jit, static_argnames=("stage", "site"))
 def _observe(
-    stage: Stage, site: Site, student: Block, teacher: Block, streams: Streams, firsts: Any
+    stage: Stage, site: Site, student: Block, teacher: Block, streams: Streams, first_tokens: Any
 ) -> tuple[dict[str, tuple[Array, Array]], Array | None, Array]:
     """Returns each layer's Hessian and cross term, and for a stage's last site two more arrays.
 
@@ -202,7 +202,7 @@ def _observe(
                 miss += rows(theirs - ours) / stage.multiplier
                 weights = passes.token_weights(theirs[0], after[0])
         sums = {}
-        for name, first in firsts.items():
+        for name, first in first_tokens.items():
             root = (weights if first is None else weights.at[0].set(jnp.sqrt(first)))[:, None]
             seen, missed = ((a * root).astype(a.dtype) for a in (rows(x), miss))
             sums[name] = outer_sum(seen, seen), outer_sum(seen, missed)

@@ -57,7 +57,7 @@ def solve_awq(
 
 def pooled(values: Array, site: Site) -> Array:
     """Averages over the inputs that are copies of one channel, and so must share a factor."""
-    copies = values.reshape(-1, site.repeats, site.run)
+    copies = values.reshape(-1, site.repeats, site.copy_width)
     return jnp.broadcast_to(copies.mean(1, keepdims=True), copies.shape).ravel()
 
 
@@ -118,7 +118,7 @@ def _can_fold(block: Block, site: Site, quantized: Collection[str]) -> bool:
 
 
 def _of_source(factors: Array, site: Site) -> Array:
-    return factors.reshape(-1, site.repeats, site.run)[:, 0].ravel()
+    return factors.reshape(-1, site.repeats, site.copy_width)[:, 0].ravel()
 
 
 def _times(array: Array, factors: Array) -> Array:

@@ -19,9 +19,9 @@ from pallas_kernels.gpu import attention
 def choose(q: Array, cache: LayerCache | None, config: Attention) -> Choice:
     if cache is None or q.shape[1] > 1:
         return Choice("xla", "the GPU's attention kernel is for decoding one token")
-    if obstacle := _obstacle(q, cache, config):
+    if obstacle := _why_unsupported(q, cache, config):
         return Choice("xla", f"the GPU's attention kernel {obstacle}", fallback=True)
-    if objection := _objection(q, cache, config):
+    if objection := _why_check_failed(q, cache, config):
         return Choice("xla", f"attention: {objection}", fallback=True)
     return Choice("gpu", "RoPE, the cache write and the softmax are fused")
 
@@ -47,7 +47,7 @@ def attend_cached(
     return mixed.reshape(len(q), 1, -1), LayerCache(keys, values)
 
 
-def _obstacle(q: Array, cache: LayerCache, config: Attention) -> str | None:
+def _why_unsupported(q: Array, cache: LayerCache, config: Attention) -> str | None:
     if not (target := gpu_device.current_target()).has_wgmma:
         return f"needs Hopper, and this is sm_{target.sm}"
     if q.dtype not in (jnp.bfloat16, jnp.float16):
@@ -61,7 +61,7 @@ def _obstacle(q: Array, cache: LayerCache, config: Attention) -> str | None:
     return None
 
 
-def _objection(q: Array, cache: LayerCache, config: Attention) -> str | None:
+def _why_check_failed(q: Array, cache: LayerCache, config: Attention) -> str | None:
     wraps = is_ring(cache, config)
     slots = cache.slots if wraps else min(cache.slots, 4096)  # several steps for every block
 
