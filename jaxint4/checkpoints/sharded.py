@@ -49,7 +49,7 @@ def read_floats(tensors: Tensors, path: str, fmt: Format | None, mesh: Mesh | No
     stored = jax.make_array_from_callback(
         shape[::step],
         NamedSharding(mesh, P(*spec[::step])),
-        lambda index: tensors.mapped(name)[index or ()].copy(),
+        lambda index: tensors.part(name, index or ()),
     )
     return stored if step == 1 else stored.T
 

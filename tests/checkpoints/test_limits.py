@@ -72,7 +72,7 @@ def test_deep_nesting(folder, name, depth):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"num_hidden_layers": 10**9}, "the limit is 1024"),
+        ({"num_hidden_layers": 10**9}, "the limit of 1024"),
         ({"num_hidden_layers": 1024}, "lacks weights"),
         ({"vocab_size": 10**12}, "has shape"),
         ({"quantization_config": {"dynamic": dict.fromkeys(map(str, range(20_000)), 1)}}, "16384"),

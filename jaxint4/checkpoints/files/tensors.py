@@ -82,6 +82,9 @@ class Tensors:
         path, start, shape, _ = self._entries[name]
         return np.asarray(np.memmap(path, self.dtype(name), "r", start, shape))
 
+    def part(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        return self.mapped(name)[index].copy()
+
     def dtype(self, name: str) -> np.dtype:
         if (kind := self.type_name(name)) not in TYPES:
             raise ValueError(f"{name} has type {kind}, which is not supported.")

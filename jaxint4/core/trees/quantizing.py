@@ -49,6 +49,7 @@ def quantize(
             and their axes. Nothing is computed, so shapes can stand for the arrays in `args`.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> layer = {"kernel": jnp.ones((64, 8)), "bias": jnp.zeros(8)}
         >>> quantize({"up": layer, "head": layer}, skip="head")["up"]["kernel"]
         QuantizedArray(float32[64, 8], int4 asymmetric, group 64)
@@ -128,6 +129,7 @@ def dequantize(tree: Any, dtype: DTypeLike | None = None) -> Any:
     An adapted weight becomes the sum of its base and its update.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> dequantize(quantize(jnp.array([0.0, 15.0, 4.2]))).tolist()
         [0.0, 15.0, 4.0]
     """

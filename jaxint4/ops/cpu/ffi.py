@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import pathlib
 import re
 import threading
@@ -35,6 +36,11 @@ OFFSETS = {
 }
 _METADATA_EXTENSION = 1
 _registering = threading.Lock()
+if hasattr(os, "register_at_fork"):  # or a child could inherit the lock held, and wait forever
+    _release = _registering.release
+    os.register_at_fork(
+        before=_registering.acquire, after_in_parent=_release, after_in_child=_release
+    )
 
 
 @functools.cache
