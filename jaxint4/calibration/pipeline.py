@@ -26,7 +26,7 @@ from jaxint4.core.trees.quantizing import Axes
 from jaxint4.models.decoder import Model
 from jaxint4.models.files import RESCALED
 
-_JOURNAL_VERSION = 3  # raised when a change makes saved work unfit to resume from
+_JOURNAL_VERSION = 4  # raised when a change makes saved work unfit to resume from
 
 
 @dataclasses.dataclass(frozen=True)
