@@ -52,7 +52,7 @@ class CalibrationText:
         self._given = corpus.check_data(model, data)
         self._rounded: Model | None = None
 
-    def digest(self) -> Any:
+    def digest(self) -> object:
         """Also refuses weights that cannot be calibrated."""
 
         def checked(prefix: str, part: Any) -> str:
@@ -69,7 +69,9 @@ class CalibrationText:
         blocks = [checked(path_in(at, ""), block) for at, block in enumerate(self._model.layers)]
         return head, blocks, self._model.files.contents, fingerprint(self._given)
 
-    def gather(self, recipe: Recipe, seed: int, journal: Journal, progress: Progress) -> Any:
+    def gather(
+        self, recipe: Recipe, seed: int, journal: Journal, progress: Progress
+    ) -> tuple[Corpus, Any]:
         def write() -> tuple[np.ndarray, ...]:
             try:
                 return (
@@ -82,12 +84,14 @@ class CalibrationText:
         text = Corpus(*map(np.asarray, journal.cached("text", write)))
         return text, text.fitting
 
-    def measure(self, batches: Any, seed: int, progress: Progress, bits: float | None) -> Any:
+    def measure(
+        self, batches: Any, seed: int, progress: Progress, bits: float | None
+    ) -> dict[str, Any]:
         network = Decoder(self._stand_in()) if len(batches) else None
         self._rounded = None
         return _as_dicts(sensitivity.measure(network, batches, seed, progress) if network else {})
 
-    def _stand_in(self) -> Any:
+    def _stand_in(self) -> Model:
         """Writing and measuring need the whole model in memory, so a rounded copy stands in."""
         if self._rounded is None:
             weights = sum(map(math.prod, weight_shapes(self._model.config).values()))
@@ -112,7 +116,7 @@ class CalibrationBatches:
         self.sizes = {path: (like.inputs, like.size) for path, like in students.items()}
         self.network = Function(tree, Programs(fn), students)
 
-    def digest(self) -> Any:
+    def digest(self) -> object:
         """A function is known only by what it returns."""
         parts = self.network.tree, self._batches, self.network.outputs(self._batches[0])
         flags = [x for x in jax.tree.leaves(self._batches) if isinstance(x, int | float | str)]
@@ -126,7 +130,9 @@ class CalibrationBatches:
     def gather(self, *_: Any) -> Any:
         return None, self._batches
 
-    def measure(self, batches: Any, seed: int, progress: Progress, bits: float | None) -> Any:
+    def measure(
+        self, batches: Any, seed: int, progress: Progress, bits: float | None
+    ) -> dict[str, Any]:
         try:
             found = sensitivity.measure(self.network, batches, seed, progress) if batches else {}
             if not all_finite([0.0, found]):

@@ -33,7 +33,9 @@ class Job(Protocol):
     def report(self, merged: Any) -> MergeReport | None: ...
 
 
-def fit(tree: Any, job: Job, formats: Mapping[str, Format], steps: int, progress: Any) -> Any:
+def fit(
+    tree: Any, job: Job, formats: Mapping[str, Format], steps: int, progress: Progress | None
+) -> Any:
     """Returns the merged tree, in `formats` if there are any, and otherwise on its bases' grids."""
     writing, solving, tuning = phases(progress, 1, 2 if steps else 4, 2 if steps else 0)
     validation, solved_on, tuned_on = job.batches(steps, writing)

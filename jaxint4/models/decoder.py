@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
 from jaxint4.core.arrays.lora import LoraArray
 from jaxint4.core.arrays.nearest import quantize_array
@@ -23,13 +23,15 @@ from jaxint4.models.config import Config
 from jaxint4.models.files import Files
 from jaxint4.models.layers import Norm
 from jaxint4.models.names import EMBEDDING, HEAD, TABLES, path_in
-from jaxint4.models.stage import Context
+from jaxint4.models.stage import Context, Stream
 from jaxint4.ops.attention.cache import cache_type
 from jaxint4.ops.matmul.api import matmul
 from jaxint4.ops.matmul.product import Weight
 
 # For each block, the state of each of its stages.
 Cache = tuple[tuple[Any, ...], ...]
+PerToken = Int[Array, "batch time"]
+Tokens = PerToken | np.ndarray | Sequence[Sequence[int]]
 _STATIC = {"static": True}
 
 
@@ -60,13 +62,13 @@ class Model:
 
     def __call__(
         self,
-        tokens: Any,
-        positions: Array | None = None,
-        segments: Array | None = None,
+        tokens: Tokens,
+        positions: PerToken | None = None,
+        segments: PerToken | None = None,
         *,
         cache: DTypeLike | None = None,
-    ) -> Array:
-        """Returns float32 logits [batch, time, vocab]. See `hidden` for the arguments."""
+    ) -> Float[Array, "batch time vocab"]:
+        """Returns float32 logits. See `hidden` for the arguments."""
         return self.logits(self.hidden(tokens, positions, segments, cache=cache))
 
     @property
@@ -85,19 +87,18 @@ class Model:
 
     def hidden(
         self,
-        tokens: Any,
-        positions: Array | None = None,
-        segments: Array | None = None,
+        tokens: Tokens,
+        positions: PerToken | None = None,
+        segments: PerToken | None = None,
         *,
         remat: bool = False,
         cache: DTypeLike | None = None,
-    ) -> Array:
-        """Returns the normalized states [batch, time, hidden] that the head reads.
+    ) -> Stream:
+        """Returns the final hidden states, which the LM head reads.
 
         Args:
-            tokens: int[batch, time].
-            positions: int[batch, time]; by default 0, 1, 2 and so on.
-            segments: int[batch, time]. A token sees only earlier ones with its own number.
+            positions: By default 0, 1, 2 and so on.
+            segments: For packed rows. A token sees only earlier ones with its own number.
             remat: Keep only each block's input for the backward pass.
             cache: Read keys and values through a cache of this type, as generation would.
         """
@@ -117,7 +118,7 @@ class Model:
                 x, _ = block.step(x, context, empty)
         return self.final_norm(x)
 
-    def step(self, tokens: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
+    def step(self, tokens: PerToken, positions: PerToken, cache: Cache) -> tuple[Stream, Cache]:
         """Like `hidden`, for tokens that follow those in the cache, which is donated."""
         x, written = self.embed(tokens), []
         for block, layer in zip(self.layers, cache, strict=True):
@@ -144,14 +145,14 @@ class Model:
         """Whether a cache that has seen `written` tokens can continue after the first `kept`."""
         return all(x.can_rewind(written, kept) for stages in self.config.blocks for x in stages)
 
-    def embed(self, tokens: Array) -> Array:
+    def embed(self, tokens: PerToken) -> Stream:
         return _look_up(self.embed_tokens, tokens, self.config.embedding_scale, self.dtype)
 
     def final_norm(self, x: Array) -> Array:
         """Includes any scale on the logits, so that they are a plain product with the head."""
         return _final_norm(x, self.norm, self.config.blocks[-1][-1].norm, self.config.logit_scale)
 
-    def logits(self, hidden: Array) -> Array:
+    def logits(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch vocab"]:
         return matmul(hidden, self.head, transpose=True, out_dtype=jnp.float32)
 
     def with_blocks(self, blocks: Any) -> "Model":

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array, P
+from jax import P
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
 from jaxint4.core.arrays.sharding import DATA, MODEL, AnyMesh, axis_for, count, traced_mesh
 from jaxint4.ops.attention import cache as caches
@@ -21,16 +22,19 @@ from jaxint4.ops.attention.cache import LayerCache
 from jaxint4.ops.attention.config import Attention
 from jaxint4.ops.choice import Choice
 
+Heads = Float[Array, "batch time heads head_dim"]
+PerToken = Int[Array, "batch time"]
+
 
 def attend(
-    q: Array, k: Array, v: Array, positions: Array, segments: Array | None, config: Attention
+    q: Heads, k: Heads, v: Heads, positions: PerToken, segments: PerToken | None, config: Attention
 ) -> Array:
     """Attends within each row, and within each of its `segments`, in memory linear in time."""
     return _by_heads(dispatch.attend, config, q, k, v, positions, segments)
 
 
 def attend_cached(
-    q: Array, k: Array, v: Array, positions: Array, cache: LayerCache, config: Attention
+    q: Heads, k: Heads, v: Heads, positions: PerToken, cache: LayerCache, config: Attention
 ) -> tuple[Array, LayerCache]:
     """Writes the new tokens to the cache, and attends to all that it holds up to each of them.
 
