@@ -146,9 +146,10 @@ def samples():
 
 
 def pytest_runtest_setup(item):
-    """Tests of whole workflows spend most of their time in LLVM. The kernels' tests optimize."""
+    """Most tests spend their time in LLVM. Only those of arithmetic need its optimized code."""
     import jax
 
     if "JAX_DISABLE_MOST_OPTIMIZATIONS" not in os.environ:
-        workflows = "calibration", "checkpoints", "cli", "fuse", "merging", "reports", "train"
-        jax.config.update("jax_disable_most_optimizations", item.path.parent.name in workflows)
+        is_arithmetic = item.path.parent.name in ("attention", "core", "gpu", "ops", "tpu")
+        optimized = is_arithmetic and item.path.name != "test_interpreted.py"
+        jax.config.update("jax_disable_most_optimizations", not optimized)

@@ -36,7 +36,6 @@ def test_folding_a_scale_at_each_site_keeps_the_function(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["smollm3", "granite"])
 def test_a_family_calibrates_trains_and_merges(family, tmp_path):
-    jax.config.update("jax_disable_most_optimizations", True)
     original = j4.load(write(family, tmp_path))
     tokens = np.random.default_rng(0).integers(259, size=(8, 64))
     model = j4.calibrate(original, method="gptq", effort=8)
