@@ -1,6 +1,7 @@
 """The linear layer and the norm that stages are built from."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,9 @@ from jaxtyping import Array, Float
 
 from jaxint4.ops.matmul.api import matmuls
 from jaxint4.ops.matmul.product import Weight
+
+# For elementwise work: the backward pass keeps its 16-bit inputs, not its float32 intermediates.
+recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +58,13 @@ class Norm:
     offset: float = 0.0
 
     def __call__(self, x: Array, weight: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * self.gain(weight)).astype(x.dtype)
+        @recomputed
+        def normalize(x: Array, weight: Array) -> Array:
+            wide = x.astype(jnp.float32)
+            wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+            return (wide * self.gain(weight)).astype(x.dtype)
+
+        return normalize(x, weight)
 
     def gain(self, weight: Array) -> Array:
         return jnp.asarray(weight, jnp.float32) + self.offset

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxint4.models.layers import project
+from jaxint4.models.layers import project, recomputed
 from jaxint4.models.stage import Context, Site, Stage, Stream, Weights
 
 LINEARS = ("gate_proj", "up_proj", "down_proj")
@@ -26,9 +26,12 @@ class GatedMLP(Stage):
     def branch(
         self, weights: Weights, x: Stream, context: Context, state: None
     ) -> tuple[Stream, None]:
-        both = project(x, weights["gate_proj"], weights["up_proj"])
-        gate, up = (y.astype(jnp.float32) for y in both)
-        return weights["down_proj"]((ACTIVATIONS[self.activation](gate) * up).astype(x.dtype)), None
+        gate, up = project(x, weights["gate_proj"], weights["up_proj"])
+        return weights["down_proj"](recomputed(self._gated)(gate, up)), None
+
+    def _gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        wide = ACTIVATIONS[self.activation](gate.astype(jnp.float32)) * up.astype(jnp.float32)
+        return wide.astype(gate.dtype)
 
     def sites(self) -> tuple[Site, ...]:
         widths = ("gate_proj", self.intermediate), ("up_proj", self.intermediate)

@@ -96,8 +96,9 @@ def _prepare(
     mask: Array | None = None,
     positions: Array | None = None,
     segments: Array | None = None,
-) -> tuple[Array, Array, Array, Array]:
-    """Returns tokens, targets (-1 where there is none), positions and segments."""
+) -> tuple[Array, Array, Array, Array | None]:
+    """Returns tokens, targets (-1 where there is none), positions and, if packed, segments."""
+    is_packed = positions is not None or segments is not None
     index = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     segments = jnp.ones_like(tokens) if segments is None else segments
     starts = (index == 0) | (segments != jnp.roll(segments, 1, 1))
@@ -107,7 +108,7 @@ def _prepare(
         starts |= positions == 0  # packers often mark examples by their positions alone
     learned = ~starts if mask is None else ~starts & (mask != 0)
     targets = jnp.roll(jnp.where(learned, tokens, -1), -1, 1)
-    return tokens, targets, positions, jnp.cumsum(starts, 1)
+    return tokens, targets, positions, jnp.cumsum(starts, 1) if is_packed else None
 
 
 @jax.jit

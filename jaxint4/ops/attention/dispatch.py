@@ -21,18 +21,22 @@ from jaxint4.ops.choice import Choice
 _LOWERED_FOR = {"cpu": "cpu", "gpu": "cuda"}  # the names that `lax.platform_dependent` takes
 
 
-def choose(q: Array, cache: LayerCache | None, config: Attention) -> Choice:
-    """Returns the kernel for these queries on the default device, and why."""
+def choose(q: Array, seen: LayerCache | Array | None, config: Attention) -> Choice:
+    """Returns the kernel for these queries on the default device, and why.
+
+    Args:
+        seen: The KV cache, or without one, the segments of packed rows if there are any.
+    """
     if (platform := default_platform()) not in _LOWERED_FOR:
         return Choice("xla", f"there is no fused attention kernel for {platform}")
-    return _kernel(platform).choose(q, cache, config)
+    return _kernel(platform).choose(q, seen, config)
 
 
 def attend(
     q: Array, k: Array, v: Array, positions: Array, segments: Array | None, config: Attention
 ) -> Array:
     q, k = config.rope(q, positions), config.rope(k, positions)
-    return _kernel(_chosen(q, None, config)).attend(q, k, v, segments, config)
+    return _kernel(_chosen(q, segments, config)).attend(q, k, v, segments, config)
 
 
 def attend_cached(
@@ -53,8 +57,8 @@ def attend_cached(
     return lax.platform_dependent(q, k, v, positions, cache, **fused, default=portable)
 
 
-def _chosen(q: Array, cache: LayerCache | None, config: Attention) -> str:
-    if (choice := choose(q, cache, config)).fallback:
+def _chosen(q: Array, seen: LayerCache | Array | None, config: Attention) -> str:
+    if (choice := choose(q, seen, config)).fallback:
         warn_once(choice.reason)
     return choice.implementation
 

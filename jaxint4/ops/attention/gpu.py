@@ -1,4 +1,4 @@
-"""One decoding step of attention through the fused GPU kernel."""
+"""Attention on a GPU: the fused kernel for a decoding step, and cuDNN's for whole rows."""
 
 import functools
 from typing import Any
@@ -9,15 +9,19 @@ import numpy as np
 from jax import Array
 
 from jaxint4.ops import gpu_device, proof
-from jaxint4.ops.attention import xla
+from jaxint4.ops.attention import cudnn, xla
 from jaxint4.ops.attention.cache import LayerCache, is_ring
 from jaxint4.ops.attention.config import Attention
 from jaxint4.ops.choice import Choice
 from pallas_kernels.gpu import attention
 
+attend = cudnn.attend
 
-def choose(q: Array, cache: LayerCache | None, config: Attention) -> Choice:
-    if cache is None or q.shape[1] > 1:
+
+def choose(q: Array, seen: LayerCache | Array | None, config: Attention) -> Choice:
+    if not isinstance(cache := seen, LayerCache):
+        return cudnn.choose(q, cache, config)
+    if q.shape[1] > 1:
         return Choice("xla", "the GPU's attention kernel is for decoding one token")
     if obstacle := _why_unsupported(q, cache, config):
         return Choice("xla", f"the GPU's attention kernel {obstacle}", fallback=True)

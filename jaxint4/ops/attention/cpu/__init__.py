@@ -21,7 +21,7 @@ from jaxint4.ops.cpu import ffi, processor
 attend = packed.attend
 
 
-def choose(q: Array, cache: LayerCache | None, config: Attention) -> Choice:
+def choose(q: Array, seen: LayerCache | Array | None, config: Attention) -> Choice:
     if obstacle := ffi.obstacle(q.dtype):
         return Choice("xla", f"attention has no CPU kernel: {obstacle}", fallback=True)
     return Choice("cpu", "one generated kernel, with an online softmax")
