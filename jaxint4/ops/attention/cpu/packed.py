@@ -30,9 +30,9 @@ def attend(q: Array, k: Array, v: Array, segments: Array | None, config: Attenti
     wanted = [*((batch, time, count, config.head_dim) for count in heads), (batch, time)]
     if (found := [a.shape for a in (q, k, v, segments)]) != wanted:
         raise ValueError(f"Attention needs q, k, v and segments to be {wanted}, got {found}.")
-    wide = (pad_axis(a.astype(jnp.float32), 1, SLOTS) for a in (q, k, v))
+    q_wide, k_wide, v_wide = (pad_axis(a.astype(jnp.float32), 1, SLOTS) for a in (q, k, v))
     segments = pad_axis(segments.astype(jnp.int32), 1, SLOTS)
-    mixed = Flash(config, "cpu", _forward, _backward)(*wide, segments)
+    mixed = Flash(config, "cpu", _forward, _backward)(q_wide, k_wide, v_wide, segments)
     return mixed[:, :time].reshape(batch, time, -1).astype(v.dtype)
 
 
