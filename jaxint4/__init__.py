@@ -24,6 +24,7 @@ from jaxint4.core.version import __version__ as __version__
 from jaxint4.ops.choice import Choice as Choice
 from jaxint4.ops.matmul.api import explain as explain
 from jaxint4.ops.matmul.api import matmul as matmul
+from jaxint4.ops.matmul.ragged import ragged_matmul as ragged_matmul
 
 if TYPE_CHECKING:
     # These are imported on first use, so that `import jaxint4` costs little more than `import jax`.

@@ -63,6 +63,12 @@ def varying_axes(array: Array) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
+def varying_with(x: Array, others: Sequence[Array]) -> Array:
+    """Under shard_map, a result varies over every mesh axis that an operand varies over."""
+    axes = frozenset().union(*map(varying_axes, others)) - varying_axes(x)
+    return jax.lax.pcast(x, tuple(sorted(axes)), to="varying") if axes else x
+
+
 def define_lowering(primitive: Primitive, platform: str | None, fn: Callable[..., Array]) -> None:
     """Lowers a primitive as `fn(is_one_device, *operands, **params)`; None is any platform."""
 

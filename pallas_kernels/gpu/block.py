@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gpu.mosaic import wait_for_last_kernel
 from pallas_kernels.gpu.plan import PANEL, TILE, GpuWeight, Plan
 
 Index = Array | int
@@ -26,6 +27,7 @@ class Place:
         part: Which of the `split` blocks this is.
         team: Which of the block's `teams` it belongs to.
         piece: Which of the team's `slices` it is.
+        first_panel: Where the block's matrix starts, in a grouped product.
     """
 
     plan: Plan
@@ -35,6 +37,7 @@ class Place:
     part: Index
     team: Index
     piece: Index
+    first_panel: Index = 0
 
     @property
     def rows(self) -> Any:
@@ -54,8 +57,18 @@ class Place:
         """The first panel and tile that the block loads in a step."""
         panels, tiles = self.plan.step_shape
         if self.plan.problem.transposed:
-            return self.along(step), self.column_block * tiles
-        return (self.column_block - self.plan.starts[matrix]) * panels, self.along(step)
+            return self.first_panel + self.along(step), self.column_block * tiles
+        panel = (self.column_block - self.plan.starts[matrix]) * panels
+        return self.first_panel + panel, self.along(step)
+
+    def unless_unused(self, owners_ref: Any, action: Callable[["Place"], None]) -> None:
+        """Acts at this place, or in a grouped product at its block's matrix, if it has one."""
+        if owners_ref is None:
+            return action(self)
+        wait_for_last_kernel(self.plan.target)
+        owner = owners_ref[self.row_block]
+        own = dataclasses.replace(self, first_panel=owner * self.plan.problem.panels[0])
+        pl.when(owner >= 0)(functools.partial(action, own))
 
     def first_group(self, tile: Index) -> Index:
         group = self.plan.problem.group

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import epilogue, nibbles, pipeline
-from pallas_kernels.gpu.block import locate
+from pallas_kernels.gpu.block import Place, locate
 from pallas_kernels.gpu.decode import Constants
 from pallas_kernels.gpu.mosaic import store, wait_for_last_kernel
 from pallas_kernels.gpu.plan import PANEL, GpuWeight, Plan
@@ -24,30 +24,38 @@ from pallas_kernels.gpu.step import contract
 
 
 @functools.partial(jax.jit, static_argnames="plan")
-def matmul(x: Array, weights: Sequence[GpuWeight], plan: Plan) -> list[Array]:
-    """Returns x times each matrix, with columns padded to whole blocks."""
+def matmul(
+    x: Array, weights: Sequence[GpuWeight], plan: Plan, owners: Array | None = None
+) -> list[Array]:
+    """Returns x times each matrix, with columns padded to whole blocks.
+
+    Args:
+        owners: In a grouped product, each block's matrix. A block with -1 is left unwritten.
+    """
     problem = plan.problem
     table = nibbles.table_words(plan) if problem.levels else None
     gain = _float16_gain(weights) if problem.dtype == jnp.float16 else None
     launch = _launch if plan.target.has_tma else _launch_before_hopper
-    parts = launch(x, weights, table, gain, plan)
+    parts = launch(x, weights, (table, gain, owners), plan)
     sums = [part[0] if len(part) == 1 else part.sum(0) for part in parts]
     return [total[: problem.rows].astype(problem.out_dtype) for total in sums]
 
 
-def _launch(
-    x: Array, weights: Sequence[GpuWeight], table: Any, gain: Any, plan: Plan
-) -> list[Array]:
-    tiling = plan.tiling
+def _launch(x: Array, weights: Sequence[GpuWeight], small: Any, plan: Plan) -> list[Array]:
+    tiling, table = plan.tiling, small[0]
     # A tiled copy takes under 8 rows or a multiple of 8, and whole tiles of 64 columns.
     x = _pad(x, 8 if len(x) > 8 else 1, PANEL)
     weights = [w._replace(words=w.words.reshape(len(w.words), -1, PANEL)) for w in weights]
     # Two large accumulators need the registers that the loading warpgroup can spare.
     rebalance = tiling.workers == 2 and tiling.width * tiling.rows > 128 and plan.target.has_wgmma
 
-    def body(x_ref: Any, weight_refs: Any, table_ref: Any, gain_ref: Any, *refs: Any) -> None:
+    def body(x_ref: Any, weight_refs: Any, small_refs: Any, *refs: Any) -> None:
+        block = functools.partial(one_block, x_ref, small_refs[0], small_refs[1], refs)
+        locate(plan, weight_refs).unless_unused(small_refs[2], block)
+
+    def one_block(x_ref: Any, table_ref: Any, gain_ref: Any, refs: Any, place: Place) -> None:
         *out_refs, (stages, last_memory), shared_table, stage_barriers, last_barriers = refs
-        place, thread = locate(plan, weight_refs), lax.axis_index("thread")
+        thread = lax.axis_index("thread")
 
         @pl.when(thread == tiling.workers)
         def _() -> None:
@@ -87,21 +95,26 @@ def _launch(
         thread_name="thread",
         **_grid(plan),
         **plan.target.kernel_options("int4_matmul", unsafe_no_auto_barriers=True),
-    )(x, weights, table, gain)
+    )(x, weights, small)
 
 
 def _launch_before_hopper(
-    x: Array, weights: Sequence[GpuWeight], table: Any, gain: Any, plan: Plan
+    x: Array, weights: Sequence[GpuWeight], small: Any, plan: Plan
 ) -> list[Array]:
     """Without a copy engine: one launch for each matrix, on a padded x, and XLA transposes."""
     x = _pad(x, plan.tiling.rows, plan.problem.tile_length)
 
-    def one(weight: GpuWeight) -> Array:
-        problem = plan.problem._replace(panels=(len(weight.words),))
+    def one(weight: GpuWeight, panels: int) -> Array:
+        problem = plan.problem._replace(panels=(panels,))
         own = dataclasses.replace(plan, problem=problem)
 
-        def body(x_ref: Any, refs: GpuWeight, table_ref: Any, gain_ref: Any, out_ref: Any) -> None:
-            place = locate(own, [refs])
+        def body(x_ref: Any, refs: GpuWeight, small_refs: Any, out_ref: Any) -> None:
+            block = functools.partial(one_block, x_ref, small_refs[0], small_refs[1], out_ref)
+            locate(own, [refs]).unless_unused(small_refs[2], block)
+
+        def one_block(
+            x_ref: Any, table_ref: Any, gain_ref: Any, out_ref: Any, place: Place
+        ) -> None:
             loop = functools.partial(pipeline.load_and_compute, place, x_ref)
             sums = contract(place, _constants(own, table_ref, gain_ref), loop)
             store(out_ref.at[place.part, place.columns(0), place.rows], sums)
@@ -112,9 +125,9 @@ def _launch_before_hopper(
             out_type=jax.ShapeDtypeStruct(shape, jnp.float32),
             **_grid(own),
             **own.target.kernel_options("int4_matmul"),
-        )(x, weight._replace(words=weight.words.reshape(-1, PANEL)), table, gain).mT
+        )(x, weight._replace(words=weight.words.reshape(-1, PANEL)), small).mT
 
-    return [one(weight) for weight in weights]
+    return list(map(one, weights, plan.problem.panels))
 
 
 def _grid(plan: Plan) -> dict[str, Any]:

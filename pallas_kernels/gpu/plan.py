@@ -45,6 +45,8 @@ class Problem(NamedTuple):
         levels: The value of each code, or None for an integer grid.
         transposed: Contract the matrix's outputs.
         dtype: The type of x, and so of the decoded weights: bfloat16 or float16.
+        group_rows: In a grouped product, the rows of each block, which has a matrix of its own.
+            The matrices lie one after another along the panels.
     """
 
     rows: int
@@ -58,6 +60,7 @@ class Problem(NamedTuple):
     transposed: bool
     dtype: np.dtype
     out_dtype: np.dtype
+    group_rows: int | None = None
 
     @property
     def strips(self) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ _RESERVED_BYTES = 1 << 10  # the barriers; and as much again that CUDA keeps for
 
 
 def plan_for(problem: Problem, target: Target) -> Plan:
-    tuned = _table().get(table_key(problem, target), DENSE)
+    tuned = DENSE if problem.group_rows else _table().get(table_key(problem, target), DENSE)
     if (
         tuned != DENSE
         and shared_bytes(plan := Plan(problem, Tiling(*tuned), target)) <= target.shared_bytes
@@ -33,6 +33,8 @@ def plan_for(problem: Problem, target: Target) -> Plan:
 
 
 def dense_is_faster(problem: Problem, target: Target) -> bool:
+    if problem.group_rows:
+        return False
     if (tuned := _table().get(table_key(problem, target))) is not None:
         return tuned == DENSE
     return not target.has_wgmma and problem.rows > _MOST_FUSED_ROWS
@@ -46,6 +48,13 @@ def table_key(problem: Problem, target: Target) -> str:
         f"sm{target.sm}x{target.cores} {grid} {problem.tiles * TILE}x{sum(problem.panels) * PANEL}"
         f"{' transposed' * problem.transposed} rows<={rows or 1 << (problem.rows - 1).bit_length()}"
     )
+
+
+def row_range(transposed: bool, target: Target) -> tuple[int, int]:
+    """The fewest and the most rows in a block."""
+    if transposed and not target.has_tma:  # a tiled copy needs four tiles of 8 rows
+        return 32, 32
+    return 8, 128 if target.has_wgmma else 64
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Plan]:
@@ -100,17 +109,22 @@ def estimated_cycles(plan: Plan) -> float:
 
 
 def _shapes(problem: Problem, target: Target) -> Iterator[Tiling]:
-    tallest = 128 if target.has_wgmma else 64
-    whole = min(tallest, max(8, 1 << (problem.rows - 1).bit_length()))
-    if not target.has_tma:  # a tiled copy needs four tiles of 8 rows and 64 columns
-        rows, width = (32, TILE // PANEL) if problem.transposed else (whole, 1)
-        yield from (Tiling(rows, width, split=split) for split in range(1, 17))
+    least, tallest = row_range(problem.transposed, target)
+    whole = problem.group_rows or min(tallest, max(least, 1 << (problem.rows - 1).bit_length()))
+    if not target.has_tma:
+        width = TILE // PANEL if problem.transposed else 1
+        yield from (Tiling(whole, width, split=split) for split in range(1, 17))
         return
     most = 240 if target.has_wgmma else 168  # only Hopper's loader gives up its registers
     heights = {min(whole, rows) for rows in ((128, 64) if target.has_wgmma else (64, 32, 16))}
     depths = (2, 4) if problem.transposed else (1,)
     for rows, width, teams, slices, depth, split in itertools.product(
-        heights, (1, 2), (1, 2, 4), (1, 2, 3, 4), depths, (1, 2, 4)
+        [whole] if problem.group_rows else heights,
+        (1, 2),
+        (1, 2, 4),
+        (1, 2, 3, 4),
+        depths,
+        (1, 2, 4),
     ):
         tiling = Tiling(rows, width, teams, slices, depth, split)
         if tiling.workers > 4 or (problem.transposed and tiling.strips != TILE // PANEL):

@@ -1,6 +1,5 @@
 """x times a packed matrix, or times its transpose, with no dense weight outside VMEM."""
 
-import functools
 from typing import Any
 
 import jax
@@ -14,22 +13,35 @@ from pallas_kernels.tpu.decode import Groups, run_rows, table_of
 from pallas_kernels.tpu.plan import GROUPS_PER_ROW, LANES, SLAB, Plan, TpuWeight
 
 
-def matmul(x: Array, weight: TpuWeight, plan: Plan, interpret: Any = False) -> Array:
-    """Returns [rows, the result's width with its padding]. x may lack the padding."""
+def matmul(
+    x: Array, weight: TpuWeight, plan: Plan, interpret: Any = False, owners: Array | None = None
+) -> Array:
+    """Returns [rows, the result's width with its padding]. x may lack the padding.
+
+    Args:
+        owners: For a stack of matrices, the one that each block of rows takes. The last blocks may
+            have -1, and are left unwritten.
+    """
     problem, (inner, outer) = plan.problem, plan.widths
     widths = problem.slabs * SLAB, problem.panels * LANES
     x_width, out_width = widths[::-1] if problem.transposed else widths
     x = jnp.pad(x, ((0, 0), (0, x_width - x.shape[1])))
-    weight = _for_mosaic(weight)
+    prefetched = () if owners is None else (owners,)
+    weight = (jax.vmap(_for_mosaic) if prefetched else _for_mosaic)(weight)
+    panels = (*(None for _ in prefetched), plan.panels)
 
-    def place(_: Array, column: Array, step: Array) -> tuple[Array, Array]:
-        """The block's index among the panels, and among the slabs."""
-        return (step, column) if problem.transposed else (column, step)
+    def place(row: Array, column: Array, step: Array, *owner_refs: Any) -> tuple[Array, ...]:
+        """The block's index in the stack if there is one, among the panels, and among the slabs."""
+        within = (step, column) if problem.transposed else (column, step)
+        return *(jnp.maximum(ref[row], 0) for ref in owner_refs), *within
 
     def all_groups(leaf: Array) -> pl.BlockSpec:
-        return pl.BlockSpec((plan.panels, *leaf.shape[1:]), lambda *at: (place(*at)[0], 0, 0))
+        return pl.BlockSpec((*panels, *leaf.shape[-2:]), lambda *at: (*place(*at)[:-1], 0, 0))
 
-    word_block = plan.panels, plan.slabs * SLAB * problem.bits // 32, LANES
+    def body(*refs: Any) -> None:
+        kernel(*refs[len(prefetched) :], plan=plan)
+
+    word_block = *panels, plan.slabs * SLAB * problem.bits // 32, LANES
     weight_specs = jax.tree.map(all_groups, weight)._replace(
         words=pl.BlockSpec(word_block, lambda *at: (*place(*at), 0))
     )
@@ -41,28 +53,33 @@ def matmul(x: Array, weight: TpuWeight, plan: Plan, interpret: Any = False) -> A
         manual_axis_type=jax.typeof(x).manual_axis_type,
     )
     moved = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves((x, weight, out)))
-    return pl.pallas_call(
-        functools.partial(kernel, plan=plan),
-        out,
-        grid=plan.grid,
+    row_blocks = plan.grid[0] if owners is None else (owners >= 0).sum(dtype=jnp.int32).clip(1)
+    grid = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=len(prefetched),
+        grid=(row_blocks, *plan.grid[1:]),
         in_specs=[
-            pl.BlockSpec((plan.rows, inner), lambda row, _, step: (row, step)),
+            pl.BlockSpec((plan.rows, inner), lambda *at: (at[0], at[2])),
             weight_specs,
             None if table is None else pl.BlockSpec(table.shape, lambda *_: (0, 0)),
         ],
-        out_specs=pl.BlockSpec((plan.rows, outer), lambda row, column, _: (row, column)),
+        out_specs=pl.BlockSpec((plan.rows, outer), lambda *at: at[:2]),
         scratch_shapes=[
             pltpu.VMEM((plan.rows, outer), jnp.float32),
             Groups(per_group, per_group if problem.has_zeros else None),  # type: ignore[list-item]
         ],
+    )
+    return pl.pallas_call(
+        body,
+        out,
+        grid_spec=grid,
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "parallel", "arbitrary"),
+            dimension_semantics=("arbitrary" if prefetched else "parallel", "parallel", "arbitrary"),
             vmem_limit_bytes=plan.chip.limit,
         ),
         cost_estimate=pl.CostEstimate(2 * x.size * out_width, 0, moved),
         interpret=interpret,
         name="jaxint4_matmul",
-    )(x, weight, table)
+    )(*prefetched, x, weight, table)
 
 
 def _for_mosaic(weight: TpuWeight) -> TpuWeight:

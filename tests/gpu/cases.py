@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxint4 as j4
 from jaxint4.ops.matmul import gpu
+from jaxint4.ops.matmul.groups import Grouped, edges_of
 from jaxint4.ops.matmul.product import Product
 from pallas_kernels.gpu import tiling
 from pallas_kernels.gpu.plan import Plan, Tiling
@@ -30,10 +32,12 @@ class Case(NamedTuple):
     dtype: str = "bfloat16"
     sm: int = 90
     sigma: float = 0.02
+    sizes: tuple[int, ...] = ()  # of the groups, in a grouped product
 
     def __str__(self):
         shape = f"{self.rows}x{self.inputs}x{'+'.join(map(str, self.outputs))}"
-        return f"sm{self.sm} {self.fmt} {shape}{'T' * self.transposed} {self.dtype}"
+        shape += "T" * self.transposed + f" in {len(self.sizes)} groups" * bool(self.sizes)
+        return f"sm{self.sm} {self.fmt} {shape} {self.dtype}"
 
     def operands(self):
         rng = np.random.default_rng(0)
@@ -45,7 +49,12 @@ class Case(NamedTuple):
 
         width = self.outputs[0] if self.transposed else self.inputs
         x = rng.normal(0, min(0.02 / self.sigma, 1e4), (self.rows, width))
-        return jnp.asarray(x.astype(jnp.dtype(self.dtype))), tuple(map(weight, self.outputs))
+        weights = tuple(map(weight, self.outputs * (len(self.sizes) or 1)))
+        x = jnp.asarray(x.astype(jnp.dtype(self.dtype)))
+        if not self.sizes:
+            return x, weights
+        stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights)
+        return x, (Grouped(stack, edges_of(np.array(self.sizes), self.rows)),)
 
     def product(self):
         return Product(self.transposed, jnp.dtype(self.dtype))
@@ -57,8 +66,14 @@ class Case(NamedTuple):
         )
 
     def check(self, result, x, weights):
-        dense = np.hstack([np.float64(j4.dequantize(weight)) for weight in weights])
-        expected = np.float64(x) @ (dense.T if self.transposed else dense)
+        if self.sizes:
+            stack = np.float64(j4.dequantize(weights[0].stack))
+        else:
+            stack = np.hstack([np.float64(j4.dequantize(weight)) for weight in weights])[None]
+        runs = zip(
+            np.split(np.float64(x), np.cumsum(self.sizes[:-1], dtype=int)), stack, strict=True
+        )
+        expected = np.vstack([run @ (w.T if self.transposed else w) for run, w in runs])
         assert (result.shape, result.dtype) == (expected.shape, x.dtype)
         errors = np.linalg.norm(np.float64(result) - expected, axis=1)
         limit = 5e-3 if self.dtype == "bfloat16" else 1e-3
@@ -85,4 +100,8 @@ CASES = [
     Case(INT8, 16, 768, (64,), dtype="float16", sm=89),
     Case(j4.INT4, 16, 1024, (128,), Tiling(16, teams=2, split=2), sm=100),
     Case(FP4, 5, 768, (64,), Tiling(8, slices=2, stages=2), sm=120),
+    Case(j4.INT4, 3, 512, (192,), sizes=(0, 1, 0, 2)),
+    Case(j4.NF4, 40, 256, (100,), transposed=True, sizes=(33, 0, 7)),
+    Case(j4.INT4, 12, 512, (64,), sm=80, sizes=(0, 11, 1)),
+    Case(j4.NF4, 5, 256, (128,), sm=120, sizes=(4, 0, 1)),
 ]

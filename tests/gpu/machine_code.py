@@ -100,7 +100,7 @@ def inspect_product(case, target):
         dense = (jax.numpy.zeros((case.inputs, outputs)) for outputs in case.outputs)
         return x, tuple(j4.quantize(w, case.fmt).with_layout("tiles") for w in dense)
 
-    operands = jax.eval_shape(zeros)
+    operands = jax.eval_shape((lambda: case.operands()) if case.sizes else zeros)
     plan = case.plan(*operands, target)
     fn = functools.partial(gpu.run, product=case.product(), plan=plan)
     return inspect(fn, operands, target, plan.tiling.rows)

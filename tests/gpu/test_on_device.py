@@ -47,6 +47,16 @@ def test_any_shape_is_right_and_repeatable(case):
     assert all(np.array_equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("rows", [8, 100, 3000])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts(rows, transposed):
+    sizes = np.random.default_rng(0).multinomial(rows, np.arange(16) / 120)
+    case = Case(j4.INT4, rows, 768, (1024,), None, transposed, sizes=tuple(sizes))
+    x, weights = case.operands()
+    found = j4.ragged_matmul(x, weights[0].stack, sizes, transpose=transposed, implementation="gpu")
+    case.check(found, x, weights)
+
+
 def test_several_weights_and_their_gradient():
     case = Case(j4.NF4, 7, 1024, (1024, 256, 256))
     x, weights = case.operands()

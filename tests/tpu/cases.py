@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxint4 as j4
 from jaxint4.ops.matmul import tpu
+from jaxint4.ops.matmul.groups import Grouped, edges_of
 from jaxint4.ops.matmul.product import Product
 from pallas_kernels.tpu.plan import plan_for
 
@@ -82,3 +83,22 @@ CASES = [
     Case(F("int8", 64), (5, 330, 130), blocks=RAGGED, dtype=jnp.float32),
     Case(F("int8", None, True), (17, 65, 3), True),
 ]
+
+
+def grouped_product(transposed):
+    """Returns a function that takes `interpret`, its operands, and the dense result."""
+    rng, sizes = np.random.default_rng(0), np.array([0, 37, 3, 0])
+    stack = j4.quantize(np.float32(rng.normal(0, 0.1, (4, 300, 200))), j4.NF4)
+    x = rng.normal(size=(40, 200 if transposed else 300)).astype(jnp.bfloat16)
+    dense = np.float32(stack.dequantize())[np.repeat(range(4), sizes)]
+    product = Product(transposed, np.dtype("float32"))
+
+    def run(x, stack, interpret=False):
+        weight = Grouped(stack, edges_of(sizes, 40))
+        return tpu.run(x, weight, product, tpu._plan(x, weight, product), interpret)
+
+    return (
+        run,
+        (x, stack),
+        np.einsum("rn,rkn->rk" if transposed else "rk,rkn->rn", np.float32(x), dense),
+    )

@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import jaxint4 as j4
 from jaxint4.ops.matmul import tpu
-from tests.tpu.cases import CASES, Case
+from tests.tpu.cases import CASES, Case, grouped_product
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="the interpreter needs a CPU"
@@ -27,6 +27,13 @@ def interpret(case, x, weight):
 def test_a_product_matches_the_dense_one(case):
     x, weight = case.operands()
     case.check(interpret(case, x, weight), x, weight)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_grouped_product_matches_the_dense_one(transposed):
+    run, operands, expected = grouped_product(transposed)
+    found = jax.jit(functools.partial(run, interpret=pltpu.InterpretParams()))(*operands)
+    np.testing.assert_allclose(found, expected, atol=0.03)
 
 
 def test_every_float16_scale_gives_the_same_weight():

@@ -16,7 +16,7 @@ from jaxint4.ops import proof
 from jaxint4.ops.matmul import tpu
 from jaxint4.ops.matmul.product import Product
 from pallas_kernels.tpu.plan import plan_for
-from tests.tpu.cases import CASES, SYMMETRIC
+from tests.tpu.cases import CASES, SYMMETRIC, grouped_product
 
 pytestmark = [
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="pretends to be on a TPU"),
@@ -53,6 +53,12 @@ def old_python():
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_each_case_lowers(case):
     assert lowered(case)[0].count("@tpu_custom_call") == 1
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_grouped_product_is_one_launch(transposed):
+    run, operands, _ = grouped_product(transposed)
+    assert launches(run, *jax.eval_shape(lambda: operands)) == 1
 
 
 def test_the_layout_passes_accept_each_case(old_python):

@@ -21,6 +21,7 @@ from jaxint4.core.trees.leaves import is_float
 from jaxint4.ops.fuse import run
 from jaxint4.ops.fuse.kernels import Kernels
 from jaxint4.ops.fuse.views import COLUMNS, ROWS, View
+from jaxint4.ops.matmul.groups import Grouped, edges_of, in_turn
 
 
 class _Pair(NamedTuple):
@@ -129,10 +130,15 @@ class _Tapping(Kernels):
         own = jax.tree.map(lambda a: a.reshape((*stack, *a.shape[1:])), self.own[name])
         return dataclasses.replace(view, matrices=_Pair(teacher, view.matrices, own))
 
-    def multiply(self, name: str, x: Array, matrix: Any, side: int, dtype: np.dtype) -> Array:
-        product = functools.partial(super().multiply, name, x, side=side, dtype=dtype)
+    def multiply(
+        self, name: str, x: Array, matrix: Any, side: int, dtype: np.dtype, sizes: Array | None
+    ) -> Array:
+        product = functools.partial(super().multiply, name, x, side=side, dtype=dtype, sizes=sizes)
         if not isinstance(matrix, _Pair):
             return product(matrix)
+        if sizes is not None:  # each matrix has a tap of its own
+            one = functools.partial(self.multiply, name, side=side, dtype=dtype, sizes=None)
+            return in_turn(one, x, Grouped(matrix, edges_of(sizes, len(x))))
         reads_inputs = side == (COLUMNS if matrix.student.in_axes == (1,) else ROWS)
         return self.tap(name, matrix, x if reads_inputs else None, product)
 

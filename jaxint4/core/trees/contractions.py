@@ -134,7 +134,7 @@ class _Walk:
         side = int(len(inputs) > 1 and inputs[1] is not None)  # of two weights, the right one
         if (origin := inputs[side]) is None:
             return
-        fused, batch = True, ()
+        fused, batch = True, tuple[int, ...]()
         if name == "dot_general":
             contracted, batch = (pair[side] for pair in p["dimension_numbers"])
         elif name == "ragged_dot_general" and side:
@@ -143,7 +143,8 @@ class _Walk:
         elif name == "conv_general_dilated" and side:
             contracted, fused = p["dimension_numbers"].rhs_spec[1:], is_patchwise(eqn)
         elif name == "jaxint4_matmul":
-            contracted = (int(p["product"].transposed),)
+            batch = tuple(range(len(origin.axes) - 2))  # a grouped product's stack
+            contracted = (len(batch) + p["product"].transposed,)
         else:
             return
         axes = origin.along(contracted)

@@ -16,6 +16,7 @@ from jaxint4.core.slow import warn_once
 from jaxint4.ops.choice import Choice
 from jaxint4.ops.fuse.views import COLUMNS, ROWS, STACK, UnfusedError, View, pick, view_of
 from jaxint4.ops.matmul.api import explain, matmul
+from jaxint4.ops.matmul.ragged import explain_ragged, ragged_matmul
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,14 +82,19 @@ class Kernels:
         matrices = jax.tree.map(lambda a: a.reshape(*count, *a.shape[len(stack) :]), matrices)
         return view_of(name, matrices, weight.shape, stack, rows, columns)
 
-    def multiply(self, name: str, x: Array, matrix: Any, side: int, dtype: np.dtype) -> Array:
-        """Contracts x[rows, size] with that side of one matrix."""
+    def multiply(
+        self, name: str, x: Array, matrix: Any, side: int, dtype: np.dtype, sizes: Array | None
+    ) -> Array:
+        """Contracts x[rows, size] with that side of one matrix, or by groups with a stack."""
         base, transpose = base_of(matrix), side != ROWS
         against = transpose != (is_quantized(base) and base.in_axes == (1,))
+        options: Any = {"implementation": self.implementation, "out_dtype": dtype}
+        if sizes is not None:
+            choice = explain_ragged(x, base, transpose=transpose)
+            self._note(name, Use("product", -(-len(x) // len(sizes)), against, choice))
+            return ragged_matmul(x, matrix, sizes, transpose=transpose, **options)
         self._note(name, Use("product", len(x), against, explain(x, base, transpose=transpose)))
-        product = functools.partial(
-            matmul, x, implementation=self.implementation, transpose=transpose, out_dtype=dtype
-        )
+        product = functools.partial(matmul, x, transpose=transpose, **options)
         if self.linear and is_lora(matrix):
             down, up = (matrix.b.T, matrix.a.T) if transpose else (matrix.a, matrix.b)
             update = (matrix.scale * (x @ down) @ up).astype(dtype)

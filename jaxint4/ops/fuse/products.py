@@ -64,19 +64,17 @@ def _contracted_side(view: View, summed: Sequence[int], batch: Sequence[int]) ->
     raise UnfusedError("a product contracts other axes than it was quantized or adapted along")
 
 
-def _multiplier(
-    kernels: Kernels, view: View, side: int, dtype: np.dtype
-) -> Callable[[Array, Any], Array]:
+def _multiplier(kernels: Kernels, view: View, side: int, dtype: np.dtype) -> experts.Multiply:
     """Returns `x[rows, size] @ matrix` for the part of a matrix that the view holds."""
     if not is_wide_float(dtype):
         raise UnfusedError(f"its product has type {dtype}")
     inputs, outputs = view.flat(side), view.flat(ROWS + COLUMNS - side)
 
-    def multiply(x: Array, matrix: Any) -> Array:
+    def multiply(x: Array, matrix: Any, sizes: Array | None = None) -> Array:
         x = x if is_wide_float(x.dtype) else x.astype(jnp.float32)  # counts, masks or float8
         if not view.is_whole(side):
             x = jnp.zeros((len(x), view.extent[side]), x.dtype).at[:, inputs].add(x)
-        return pick(kernels.multiply(view.name, x, matrix, side, dtype), outputs, 1)
+        return pick(kernels.multiply(view.name, x, matrix, side, dtype, sizes), outputs, 1)
 
     return multiply
 
@@ -91,9 +89,12 @@ def _dot(kernels: Kernels, eqn: Any, left: Any, right: Any) -> Array:
     return jnp.moveaxis(y, range(y.ndim - count, y.ndim), range(start, start + count))
 
 
-def _own_product(kernels: Kernels, eqn: Any, x: Array, view: View) -> Array:
+def _own_product(kernels: Kernels, eqn: Any, x: Array, view: View, edges: Any = None) -> Array:
     product = eqn.params["product"]
     kernels = dataclasses.replace(kernels, implementation=eqn.params["implementation"])
+    if edges is not None:
+        summed = [1 + product.transposed]
+        return _grouped(kernels, x, view, jnp.diff(edges), summed, [0], product.out_dtype)
     return contract(kernels, x, view, ([1], [int(product.transposed)]), ((), ()), product.out_dtype)
 
 
@@ -127,8 +128,15 @@ def _ragged_dot(kernels: Kernels, eqn: Any, x: Array, view: View, sizes: Array) 
     plain = not batch[0] and eqn.params["group_offset"] is None and view.fill is None
     if not (usual and plain and len(view.shape) == 3 and {*view.axes(STACK)} <= {*groups}):
         raise UnfusedError("this ragged product is not rows times a stack of matrices")
-    side = _contracted_side(view, summed[1], groups)
-    multiply = _multiplier(kernels, view, side, eqn.outvars[0].aval.dtype)
+    return _grouped(kernels, x, view, sizes, summed[1], groups, eqn.outvars[0].aval.dtype)
+
+
+def _grouped(
+    kernels: Kernels, x: Array, view: View, sizes: Array, summed: Any, groups: Any, dtype: np.dtype
+) -> Array:
+    multiply = _multiplier(kernels, view, _contracted_side(view, summed, groups), dtype)
+    if view.is_whole(STACK):
+        return experts.by_group(multiply, view, x, sizes)
     group = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(x)), side="right")
     positions = jnp.asarray(view.flat(STACK)).at[group].get(mode="fill", fill_value=-1)
     return experts.by_row(multiply, view, x, positions)

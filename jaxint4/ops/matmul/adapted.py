@@ -34,11 +34,19 @@ def add_updates(
     return sums
 
 
+def dropped(x: Array, weight: LoraArray) -> tuple[Array, float]:
+    """Returns an adapter's inputs after any dropout, and the scale that makes up for it."""
+    if weight.key is None:
+        return x, weight.scale
+    keep = _dropout_mask(weight.key.reshape(-1)[0], 1 - weight.dropout, x.shape)
+    return jnp.where(keep, x, 0), weight.scale / (1 - weight.dropout)
+
+
 def _updates(x: Array, weights: list[LoraArray], transpose: bool, dtype: np.dtype) -> list[Array]:
     first, scales = weights[0], tuple(weight.scale for weight in weights)
     if first.key is not None:
-        keep = _dropout_mask(first.key.reshape(-1)[0], 1 - first.dropout, x.shape)
-        x, scales = jnp.where(keep, x, 0), (first.scale / (1 - first.dropout),)
+        x, scale = dropped(x, first)
+        scales = (scale,)
     factors = [(w.b.mT, w.a.mT) if transpose else (w.a, w.b) for w in weights]
 
     def of_matrices(x: Array, factors: Factors) -> list[Array]:

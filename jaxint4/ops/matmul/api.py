@@ -53,16 +53,13 @@ def matmul(
         >>> matmul(jnp.array([1.0, 2.0]), weight).tolist()
         [1.0]
     """
-    if implementation not in (None, *dispatch.IMPLEMENTATIONS):
-        raise ValueError(
-            f"implementation must be one of {dispatch.IMPLEMENTATIONS}, got {implementation!r}."
-        )
-    weight = _value_of(weight)
+    check_implementation(implementation)
+    weight = value_of(weight)
     if is_lora(weight):
         options = {"implementation": implementation, "transpose": transpose, "out_dtype": out_dtype}
-        base = matmul(x, _frozen(weight), activations=activations, **options)
+        base = matmul(x, frozen(weight), activations=activations, **options)
         return add_updates(x, [base], [weight], transpose)[0]
-    product = _product(x, weight, transpose, out_dtype, activations)
+    product = checked_product(x, weight, transpose, out_dtype, activations)
     stack = weight.shape[:-2]
 
     def one_matrix(x: Array, weight: Weight) -> Array:
@@ -89,11 +86,11 @@ def matmuls(
     x: Array, weights: Sequence[Weight], *, activations: Activations | None = None
 ) -> list[Array]:
     """Returns `x @ weight` for each weight, from one kernel launch where they share a format."""
-    weights = [_value_of(weight) for weight in weights]
+    weights = [value_of(weight) for weight in weights]
     if any(map(is_lora, weights)):
-        bases = matmuls(x, list(map(_frozen, weights)), activations=activations)
+        bases = matmuls(x, list(map(frozen, weights)), activations=activations)
         return add_updates(x, bases, weights)
-    products = {_product(x, weight, False, None, activations) for weight in weights}
+    products = {checked_product(x, weight, False, None, activations) for weight in weights}
     kinds = {
         (w.format, w.layout, w.scales.dtype)
         if isinstance(w, QuantizedArray) and w.ndim == 2 and _can_share_launch(w)
@@ -115,15 +112,15 @@ def explain(
 
     Only shapes and types are read, so x may be a `jax.ShapeDtypeStruct`.
     """
-    weight = base_of(_value_of(weight))
-    product = _product(x, weight, transpose, None, activations)
+    weight = base_of(value_of(weight))
+    product = checked_product(x, weight, transpose, None, activations)
     stack_ndim = max(weight.ndim - 2, 0)
     # Each matrix of a stack multiplies its own slice of x.
     rows = math.prod(x.shape[: -2 - stack_ndim] + x.shape[-2:-1] if stack_ndim else x.shape[:-1])
     column = () if weight.ndim > 1 or isinstance(weight, QuantizedArray) else (1,)
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     if isinstance(weight, QuantizedArray):
-        dtype, product = _kernel_types(dtype, weight, product)
+        dtype, product = kernel_types(dtype, weight, product)
         weight = weight.stored
     one = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape[stack_ndim:] + column, leaf.dtype), weight
@@ -134,6 +131,13 @@ def explain(
     return dispatch.choose(flat, (one,), product, default_platform())  # type: ignore[arg-type]
 
 
+def check_implementation(implementation: str | None) -> None:
+    if implementation not in (None, *dispatch.IMPLEMENTATIONS):
+        raise ValueError(
+            f"implementation must be one of {dispatch.IMPLEMENTATIONS}, got {implementation!r}."
+        )
+
+
 def _multiply(
     x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
 ) -> Array:
@@ -141,14 +145,14 @@ def _multiply(
     if not isinstance(first := weights[0], QuantizedArray):
         return primitive.bind(x, weights, product, implementation)
     stored = tuple(weight.stored for weight in weights)  # type: ignore[union-attr]
-    dtype, inner = _kernel_types(x.dtype, first, product)
+    dtype, inner = kernel_types(x.dtype, first, product)
     if product.transposed:
         result = primitive.bind(x, stored, inner, implementation)
         return first.original_rows(result, -1).astype(product.out_dtype)
     return primitive.bind(first.stored_inputs(x).astype(dtype), stored, inner, implementation)
 
 
-def _kernel_types(
+def kernel_types(
     dtype: np.dtype, weight: QuantizedArray, product: Product
 ) -> tuple[np.dtype, Product]:
     """The type of x and the product that the kernel gets: a new basis could overflow float16."""
@@ -172,16 +176,16 @@ def _can_share_launch(weight: QuantizedArray) -> bool:
     return weight.order is None and weight.smoothing is None and not any(weight.split)
 
 
-def _frozen(weight: Any) -> Weight:
+def frozen(weight: Any) -> Weight:
     return lax.stop_gradient(weight.base) if is_lora(weight) else weight
 
 
-def _value_of(weight: Any) -> Any:
+def value_of(weight: Any) -> Any:
     """Takes a weight out of its NNX variable, if it is in one."""
     return weight.get_value() if hasattr(weight, "get_value") else weight
 
 
-def _product(
+def checked_product(
     x: Array,
     weight: Weight,
     transpose: bool,

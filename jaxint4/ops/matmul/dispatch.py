@@ -2,7 +2,8 @@
 
 A kernel is a module with two functions of `(x, weights, product)`: `choose`, which reads only
 shapes and types and returns a `Choice`, and `multiply`, which repacks the weights if it must.
-`multiply` raises ValueError for operands that the kernel does not support.
+`multiply` raises ValueError for operands that the kernel does not support. The weights are one or
+more matrices, or one `Grouped` stack.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jax import Array
 from jaxint4.core.slow import warn_once
 from jaxint4.ops.choice import Choice
 from jaxint4.ops.matmul import xla
-from jaxint4.ops.matmul.product import Product, Weight, in_floats
+from jaxint4.ops.matmul.product import Product, Weight, as_one_matrix, in_floats
 
 KERNELS = ("cpu", "gpu", "tpu")
 IMPLEMENTATIONS = ("xla", *KERNELS)
@@ -61,7 +62,7 @@ def multiply(
 
 
 def _kernel_rounds(name: str, x: Array, weights: tuple[Weight, ...], product: Product) -> bool:
-    return name == "cpu" and _kernel(name).rounds_activations(x, weights, product)
+    return name == "cpu" and _kernel(name).rounds_activations(*as_one_matrix(x, weights), product)
 
 
 def _with_rounding_note(choice: Choice, product: Product, how: str) -> Choice:

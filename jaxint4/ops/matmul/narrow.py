@@ -17,14 +17,13 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
 from jaxint4.core import _compat
-from jaxint4.ops.matmul.primitive import varying_with
 
 dot_p = Primitive("jaxint4_narrow_dot")
 
 
 def narrow_dot(left: Array, right: Array, compute: np.dtype, out_dtype: DTypeLike) -> Array:
     """Rounds [*stack, m, k] and [*stack, k, n] to `compute`, and multiplies with float32 sums."""
-    operands = varying_with(left, [right]), varying_with(right, [left])
+    operands = _compat.varying_with(left, [right]), _compat.varying_with(right, [left])
     return dot_p.bind(*operands, compute=compute, out_dtype=np.dtype(out_dtype))
 
 

@@ -18,23 +18,18 @@ from jax.interpreters import ad, batching
 
 from jaxint4.core import _compat
 from jaxint4.ops.matmul import dispatch, sharded, xla
+from jaxint4.ops.matmul.groups import Grouped
 from jaxint4.ops.matmul.product import Product, Weight, in_floats
 
 product_p = Primitive("jaxint4_matmul")
 
 
 def bind(
-    x: Array, weights: tuple[Weight, ...], product: Product, implementation: str | None
+    x: Array, weights: tuple[Weight | Grouped, ...], product: Product, implementation: str | None
 ) -> Array:
     leaves, tree = jax.tree.flatten(weights)
-    x = varying_with(x, leaves)
+    x = _compat.varying_with(x, leaves)
     return product_p.bind(x, *leaves, tree=tree, product=product, implementation=implementation)
-
-
-def varying_with(x: Array, others: Sequence[Array]) -> Array:
-    """Under shard_map, a result varies over every mesh axis that an operand varies over."""
-    axes = frozenset().union(*map(_compat.varying_axes, others)) - _compat.varying_axes(x)
-    return lax.pcast(x, tuple(sorted(axes)), to="varying") if axes else x
 
 
 @functools.partial(jax.jit, static_argnames=("tree", "product", "implementation"))
@@ -114,7 +109,8 @@ def _transpose(
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
     mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
-    if list(mapped) == [0]:  # more rows for the same weights
+    is_grouped = isinstance(params["tree"].unflatten(operands[1:])[0], Grouped)
+    if list(mapped) == [0] and not is_grouped:  # more rows for the same weights
         batch, rows, width = mapped[0].shape
         result = product_p.bind(mapped[0].reshape(batch * rows, width), *operands[1:], **params)
         return result.reshape(batch, rows, result.shape[1]), 0

@@ -3,13 +3,15 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxint4.core.arrays.quantized import QuantizedArray
+from jaxint4.core.arrays.quantized import QuantizedArray, is_quantized
 from jaxint4.core.formats.format import Activations
 from jaxint4.ops.matmul.activations import round_activations, with_byte_levels
+from jaxint4.ops.matmul.groups import Grouped, mean_rows
 
 Weight = Array | QuantizedArray
 
@@ -31,7 +33,7 @@ class Product:
     out_dtype: np.dtype
     activations: Activations | None = None
 
-    def columns(self, weight: Weight) -> int:
+    def columns(self, weight: Weight | Grouped) -> int:
         return matrix_shape(weight)[0 if self.transposed else 1]
 
     def unrounded(self) -> "Product":
@@ -45,10 +47,28 @@ def in_floats(
     if product.activations is None:
         return x, weights, product
     rounded = round_activations(x, product.activations).astype(dtype)
-    return rounded, tuple(map(with_byte_levels, weights)), product.unrounded()
+    weights = jax.tree.map(
+        lambda w: with_byte_levels(w) if is_quantized(w) else w, weights, is_leaf=is_quantized
+    )
+    return rounded, weights, product.unrounded()
 
 
-def matrix_shape(weight: Weight) -> tuple[int, ...]:
+def as_one_matrix(x: Array, weights: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """For choosing a kernel: a grouped product's mean group and one matrix, as outlines."""
+    if not isinstance(weight := weights[0], Grouped):
+        return x, weights
+    rows = mean_rows(x.shape[0], weight.edges)
+    return jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype), (weight.outline(),)
+
+
+def quantized_matrices(weights: tuple[Any, ...]) -> tuple[QuantizedArray, ...]:
+    """The weights if they are quantized, with a stack's outline of one matrix in its place."""
+    matrices = (w.outline() if isinstance(w, Grouped) else w for w in weights)
+    return tuple(filter(is_quantized, matrices))
+
+
+def matrix_shape(weight: Weight | Grouped) -> tuple[int, ...]:
+    weight = weight.stack if isinstance(weight, Grouped) else weight
     if isinstance(weight, QuantizedArray):
         return weight.inputs, weight.outputs
     return weight.shape[-2:]

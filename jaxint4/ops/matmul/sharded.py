@@ -19,6 +19,7 @@ from jaxint4.core.arrays.quantized import Split, is_quantized
 from jaxint4.core.arrays.sharding import DATA, MODEL
 from jaxint4.ops.matmul import xla
 from jaxint4.ops.matmul.activations import RUN
+from jaxint4.ops.matmul.groups import Grouped
 from jaxint4.ops.matmul.product import Product, Weight, in_floats
 
 Multiply = Callable[[Array, tuple[Weight, ...], Product], Array]
@@ -35,6 +36,8 @@ def multiply(
         rows = P(jax.typeof(x).sharding.spec[0], None)
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(again, out_sharding=rows)(x, weights)
+    if isinstance(weights[0], Grouped):
+        return _by_groups(x, weights[0], product, local, mesh)
     if not (named or is_quantized(weights[0])):
         result = xla.multiply(x, weights, product, by_panel=False)
         if product.transposed:  # an output head is too large to gather
@@ -75,6 +78,30 @@ def _by_shards(
         axis_names=set(mesh.auto_axes),
         check_vma=False,
     )(x, weights)
+
+
+def _by_groups(
+    x: Array, weight: Grouped, product: Product, local: Any, mesh: AbstractMesh
+) -> Array:
+    """Expert parallelism: "model" divides the matrices, and the other axes divide the rows."""
+    free = [axis for axis in mesh.auto_axes if axis == MODEL]
+    rows, matrices = _rows(x, mesh), sharding.axis_for(len(weight.edges) - 1, mesh, *free)
+
+    def on_device(x: Array, stack: Any, edges: Array) -> Array:
+        count = stack.shape[0]
+        first, start = (lax.axis_index(axes) if axes else 0 for axes in (matrices, rows))
+        edges = lax.dynamic_slice_in_dim(edges, first * count, count + 1) - start * len(x)
+        result = local(x, (Grouped(stack, edges.clip(0, len(x))),), product)
+        return lax.psum(result, matrices) if matrices else result
+
+    return jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=(P(rows), P(matrices), P()),
+        out_specs=P(rows),
+        axis_names=set(mesh.auto_axes),
+        check_vma=False,
+    )(x, weight.stack, weight.edges)
 
 
 def _rows(x: Array, mesh: AbstractMesh) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The fused TPU kernel, as `matmul` calls it."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxint4.core.arrays.quantized import QuantizedArray
 from jaxint4.ops.choice import Choice
-from jaxint4.ops.matmul import trial
-from jaxint4.ops.matmul.product import Product, Weight
+from jaxint4.ops.matmul import groups, trial
+from jaxint4.ops.matmul.groups import Grouped
+from jaxint4.ops.matmul.product import Product, Weight, quantized_matrices
 from pallas_kernels.tpu.matmul import matmul
 from pallas_kernels.tpu.plan import LANES, SLAB, Chip, Plan, Problem, TpuWeight, plan_for
 
@@ -21,7 +23,7 @@ _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
 def choose(x: Array, weights: tuple[Weight, ...], product: Product) -> Choice:
-    if not isinstance(weights[0], QuantizedArray):
+    if not quantized_matrices(weights):
         return Choice("xla", "the weight is dense")
     plans = [_plan(x, weight, product) for weight in weights]
     for plan in plans:
@@ -81,22 +83,39 @@ def describe(x: Array, weight: QuantizedArray, product: Product) -> Problem:
     )
 
 
-def run(
-    x: Array, weight: QuantizedArray, product: Product, plan: Plan, interpret: Any = False
+def run(x: Array, weight: Any, product: Product, plan: Plan, interpret: Any = False) -> Array:
+    """Multiplies by this plan, without checking it. A grouped product's plan is for one block."""
+    if not isinstance(weight, Grouped):
+        return _run(x, weight, product, plan, interpret, None)
+
+    def all_blocks(tiles: Array, blocks: groups.Blocks) -> Array:
+        rows, owners = (
+            tiles.reshape(-1, x.shape[1]),
+            jnp.where(blocks.counts > 0, blocks.owners, -1),
+        )
+        whole = dataclasses.replace(plan, problem=plan.problem._replace(rows=len(rows)))
+        return _run(rows, weight.stack, product, whole, interpret, owners)
+
+    return groups.by_blocks(all_blocks, x, weight.edges, plan.rows)
+
+
+def _run(
+    x: Array, weight: QuantizedArray, product: Product, plan: Plan, interpret: Any, owners: Any
 ) -> Array:
-    """Multiplies by this plan, without checking it."""
     weight = weight.with_layout("lanes")
     packed = TpuWeight(weight.words, weight.scales, weight.zeros, weight.meta_scales)
     with jax.enable_x64(False):  # Mosaic has no 64-bit indices
-        result = matmul(x.astype(plan.problem.dtype), packed, plan, interpret)
+        result = matmul(x.astype(plan.problem.dtype), packed, plan, interpret, owners)
     return result[:, : product.columns(weight)].astype(product.out_dtype)
 
 
-def _plan(x: Array, weight: Weight, product: Product) -> Plan | str:
+def _plan(x: Array, given: Weight | Grouped, product: Product) -> Plan | str:
     """Returns the plan, or what keeps the kernel from running."""
-    if not isinstance(weight, QuantizedArray):
+    if not (quantized := quantized_matrices((given,))):
         return "it takes only quantized weights"
-    problem, chip = describe(x, weight, product), current_chip()
+    problem, chip = describe(x, weight := quantized[0], product), current_chip()
+    if isinstance(given, Grouped):
+        problem = problem._replace(rows=groups.block_size(x.shape[0], given.edges, least=16))
     if chip.generation < 4:
         return f"the TPU kernel needs v4 or newer, and this is v{chip.generation}"
     if problem.group not in (32, 64) and problem.group % SLAB:
@@ -107,7 +126,7 @@ def _plan(x: Array, weight: Weight, product: Product) -> Plan | str:
         return "x is empty"
     if (plan := plan_for(problem, chip)) is None:
         return f"the scales of {weight.inputs} inputs do not fit in the TPU's vector memory"
-    return trial.product_objection(local_tpu(), x, (weight,), product, plan, _run_one) or plan
+    return trial.product_objection(local_tpu(), x, (given,), product, plan, _run_one) or plan
 
 
 def _run_one(x: Array, weights: tuple[QuantizedArray], product: Product, plan: Plan) -> Array:

@@ -1,18 +1,26 @@
 """The portable product: plain XLA operations, with at most one layer dense at a time."""
 
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxint4.core.arrays.quantized import QuantizedArray
 from jaxint4.core.formats import packing
+from jaxint4.ops.matmul import groups
+from jaxint4.ops.matmul.groups import Blocks, Grouped
+from jaxint4.ops.matmul.narrow import narrow_dot
 from jaxint4.ops.matmul.product import Product, Weight
+
+_THIN = 128  # a dense matrix with a side this short, such as an adapter's factor
 
 
 def multiply(x: Array, weights: tuple[Weight, ...], product: Product, *, by_panel: bool) -> Array:
     """Dequantizes and multiplies: `by_panel` keeps the dense part in a CPU's cache."""
 
     def one(weight: Weight) -> Array:
+        if isinstance(weight, Grouped):
+            return _grouped(x, weight, product, by_panel)
         if not isinstance(weight, QuantizedArray):
             return dot(x, weight, product.transposed)
         return (_by_panel if by_panel else _whole)(x, weight, product.transposed)
@@ -29,6 +37,20 @@ def dot(x: Array, matrix: Array, transposed: bool) -> Array:
         (((x.ndim - 1,), (int(transposed),)), ((), ())),
         preferred_element_type=jnp.promote_types(dtype, jnp.float32),
     )
+
+
+def _grouped(x: Array, weight: Grouped, product: Product, by_panel: bool) -> Array:
+    if isinstance(weight.stack, QuantizedArray) or min(weight.stack.shape[1:]) > _THIN:
+        return groups.in_turn(lambda x, w: multiply(x, (w,), product, by_panel=by_panel), x, weight)
+
+    def all_at_once(tiles: Array, blocks: Blocks) -> Array:
+        matrices = weight.matrix(blocks.owners)
+        matrices = matrices.mT if product.transposed else matrices
+        return narrow_dot(tiles, matrices, jnp.result_type(x, matrices), product.out_dtype)
+
+    # A copy of a thin matrix costs less than padding does, so its blocks are smaller.
+    size = groups.block_size(-(-len(x) // 4), weight.edges)
+    return groups.by_blocks(all_at_once, x, weight.edges, size)
 
 
 def _whole(x: Array, weight: QuantizedArray, transposed: bool) -> Array:

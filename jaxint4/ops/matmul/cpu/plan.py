@@ -19,9 +19,10 @@ _LONGEST_SPAN = 128  # the sums of its digits still fit 16 bits
 _BUFFER_STEPS = 128  # 32 KiB of decoded weights
 # The weights that make another thread worthwhile, per four rows: fewer rows are memory-bound.
 _WORK_PER_THREAD = 1 << 18
-_COPIES_PER_THREAD = 1 << 15
+COPIES_PER_THREAD = 1 << 15
 # Each is a multiple of every tile's rows.
-_MAX_BLOCK_ROWS = {"blocked": blocked.MAX_BLOCK_ROWS, "rounded": rounded.MAX_BLOCK_ROWS}
+MAX_BLOCK_ROWS = {"blocked": blocked.MAX_BLOCK_ROWS, "rounded": rounded.MAX_BLOCK_ROWS}
+READ_WHOLE_ROWS = ("transposed", "dots", "sums")
 
 
 def pick_kernel(x: Array, weight: Weight, product: Product, processor: Processor) -> Kernel:
@@ -106,7 +107,7 @@ def lay_out(
     rows, depth = x.shape
     widths = [product.columns(weight) for weight in weights]
     limit = threads.thread_limit()
-    workers = max(1, min(limit, -(-rows // 4) * depth * sum(widths) // _WORK_PER_THREAD))
+    workers = workers_for(-(-rows // 4) * depth * sum(widths))
 
     strip_columns = PANEL
     if kernel.method == "sums":  # long runs of each row, the same number for every thread
@@ -118,14 +119,14 @@ def lay_out(
     strips = sum(counts)
 
     tasks, block_rows = strips, kernel.rows
-    if kernel.method in _MAX_BLOCK_ROWS:
+    if kernel.method in MAX_BLOCK_ROWS:
         # Smaller blocks decode more often, but keep all threads busy on a narrow weight.
         wanted = min(-(-4 * workers // strips), max(1, rows // 96)) if workers > 1 else 1
-        longest = min(_MAX_BLOCK_ROWS[kernel.method], -(-rows // wanted))
+        longest = min(MAX_BLOCK_ROWS[kernel.method], -(-rows // wanted))
         block_rows = round_up(_even_share(rows, longest), kernel.rows)
         tasks *= -(-rows // block_rows)
     blocks = -(-rows // block_rows)
-    if kernel.method in ("transposed", "dots", "sums"):  # they read each row of x whole
+    if kernel.method in READ_WHOLE_ROWS:
         blocks, block_rows = blocks * block_rows, 1
 
     packed = weights[0] if isinstance(weights[0], QuantizedArray) else None
@@ -143,10 +144,14 @@ def lay_out(
         parts=len(weights),
         tasks=tasks,
         threads=min(workers, tasks),
-        prepare_threads=min(limit, rows, rows * depth // _COPIES_PER_THREAD),
+        prepare_threads=min(limit, rows, rows * depth // COPIES_PER_THREAD),
     )
     firsts = (itertools.accumulate(lengths, initial=0) for lengths in (counts, widths))
     return sizes, list(map(Part, *firsts, widths))
+
+
+def workers_for(work: int) -> int:
+    return max(1, min(threads.thread_limit(), work // _WORK_PER_THREAD))
 
 
 def _packing(weight: QuantizedArray) -> Packing:
