@@ -25,7 +25,7 @@ from jaxint4.checkpoints.foreign import packed
 from jaxint4.checkpoints.foreign.formats import format_for
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.trees.leaves import map_weights, named_leaves
-from jaxint4.models.names import module_name
+from jaxint4.models.names import Names
 
 TEXT = "The lighthouse keeper wrote down 17 ships, then: def count(ships): return len(ships)"
 SKIP = "layers/0/down_proj"
@@ -90,7 +90,7 @@ def expected(model: j4.Model, tokens: np.ndarray) -> dict[str, np.ndarray]:
     """The logits, also as bfloat16 gives them, and the last block's weights [inputs, outputs]."""
     last = f"layers/{len(model.layers) - 1}/"
     weights = {
-        module_name(leaf.names[0]): np.asarray(j4.dequantize(leaf.value, np.float32), np.float32)
+        Names().module(leaf.names[0]): np.asarray(j4.dequantize(leaf.value, np.float32), np.float32)
         for leaf in named_leaves(model)
         if leaf.names[0].startswith(last) and leaf.value.ndim == 2
     }

@@ -14,9 +14,9 @@ import optax
 
 import jaxint4 as j4
 from benchmarks.accelerator.model import random_model
-from jaxint4.models.attention import SelfAttention
 from jaxint4.models.config import Config
-from jaxint4.models.mlp import GatedMLP
+from jaxint4.models.stages.attention import SelfAttention
+from jaxint4.models.stages.mlp import GatedMLP
 from jaxint4.ops.attention.config import Attention
 from jaxint4.ops.attention.rope import Rope
 

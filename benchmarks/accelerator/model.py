@@ -13,10 +13,10 @@ import jaxint4 as j4
 from benchmarks.accelerator.cases import FORMATS
 from jaxint4.generation.decoding import decode
 from jaxint4.generation.sampling import Sampler
-from jaxint4.models.attention import SelfAttention
 from jaxint4.models.config import Config
 from jaxint4.models.decoder import build_model
-from jaxint4.models.mlp import GatedMLP
+from jaxint4.models.stages.attention import SelfAttention
+from jaxint4.models.stages.mlp import GatedMLP
 from jaxint4.ops.attention.config import Attention
 from jaxint4.ops.attention.rope import Rope
 

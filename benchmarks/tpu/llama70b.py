@@ -16,10 +16,10 @@ from jax.sharding import AbstractMesh
 import jaxint4 as j4
 from benchmarks.tpu import abstract
 from jaxint4.core.arrays.lora import is_lora
-from jaxint4.models.attention import SelfAttention
 from jaxint4.models.config import Config
 from jaxint4.models.decoder import build_model
-from jaxint4.models.mlp import GatedMLP
+from jaxint4.models.stages.attention import SelfAttention
+from jaxint4.models.stages.mlp import GatedMLP
 from jaxint4.ops.attention.config import Attention
 from jaxint4.ops.attention.rope import Rope
 from jaxint4.train.loss import next_token_loss

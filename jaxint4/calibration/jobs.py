@@ -46,7 +46,7 @@ class CalibrationText:
     def __init__(self, model: Model, fmt: Format, data: Any, skip: Patterns) -> None:
         shapes = weight_shapes(model.config)
         self.sizes = {
-            x: (shapes[x][0], math.prod(shapes[x])) for x in layer_formats(model, fmt, skip)
+            x: (shapes[x][-2], math.prod(shapes[x])) for x in layer_formats(model, fmt, skip)
         }
         self.network, self._model = Decoder(model), model
         self._given = corpus.check_data(model, data)

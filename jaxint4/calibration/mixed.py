@@ -49,9 +49,9 @@ def choose_formats(
     for name, path, kernel in (x for x in network.matrices() if x.path in formats):
         weights += kernel.size
         own = options.setdefault(path, {})  # the matrices of a stack share a format
-        for fmt in [*_ladder(formats[path], len(kernel)), None]:
+        for fmt in [*_ladder(formats[path], inputs := kernel.shape[-2]), None]:
             size, damage = own.get(fmt, (0.0, 0.0))
-            size += kernel.size * fmt.bits_per_weight(len(kernel)) if fmt else 8.0 * kernel.nbytes
+            size += kernel.size * fmt.bits_per_weight(inputs) if fmt else 8.0 * kernel.nbytes
             damage += float(_damage(kernel, sensitivity[name], fmt, between_outputs)) if fmt else 0
             own[fmt] = size, damage
     return {path: fmt for path, fmt in allocate(options, bits * weights).items() if fmt}
@@ -98,4 +98,4 @@ def _damage(kernel: Array, known: Sensitivity, fmt: Format, between_outputs: boo
     if between_outputs:  # only what later outputs cannot make up for counts
         pivots = jax.vmap(feedback.factor)(damped(known.outputs, DAMPING.outputs))[1]
         outputs = outputs.mean() * jnp.maximum(pivots - DAMPING.outputs, 0)
-    return known.inputs @ error**2 @ outputs.ravel()
+    return (known.inputs @ error**2 @ outputs.ravel()).mean()  # over any experts

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxint4.calibration.networks.base import Network, Sensitivity, outer_sum
 from jaxint4.core.progress import Progress
+from jaxint4.models.layers import Routed
 
 _MOST_BYTES = 600_000_000  # for all layers together, which sets the size of the blocks
 
@@ -38,7 +39,9 @@ class _Sums:
     gated: frozenset[str]
     has_sink: bool
 
-    def __call__(self, layer: str, _: Any, x: Array, gradient: Array) -> tuple[Array, ...]:
+    def __call__(self, layer: str, _: Any, x: Any, gradient: Array) -> tuple[Array, ...]:
+        if isinstance(x, Routed):  # a layer's experts share one estimate
+            x, gradient = x.rows, jnp.where(x.tokens[:, None] > 0, gradient, 0)
         most = 1 if layer in self.gated else self.largest
         size = max(
             n for n in range(1, min(most, gradient.shape[1]) + 1) if gradient.shape[1] % n == 0

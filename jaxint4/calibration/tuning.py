@@ -12,9 +12,11 @@ from jax import Array
 
 from jaxint4.calibration.networks.base import Network, outer_sum
 from jaxint4.calibration.solver import storage
-from jaxint4.core.arrays.quantized import is_quantized, to_groups
+from jaxint4.core.arrays.quantized import is_quantized, over_stack, to_groups
 from jaxint4.core.formats.packing import pad_axis, to_panels
 from jaxint4.core.progress import Progress
+from jaxint4.models.layers import Routed
+from jaxint4.ops.matmul import groups
 
 _ADAM = optax.scale_by_adam(b2=0.99, eps=1e-12)
 
@@ -54,8 +56,12 @@ def _step(state: Any, gradient: Array, rate: Array) -> tuple[Array, Any]:
 @jax.jit
 def _step_scales(old: Any, state: Any, gradient: Array, rate: Array) -> tuple[Any, Any]:
     state = _step(state, gradient, rate)
-    scales = old.format.scale_codec.read(*old.panels()[1::2]).astype(jnp.float32)
-    new = storage.with_scales(old, scales * jnp.exp(state[0]))
+
+    def scaled(matrix: Any, logs: Array) -> Any:
+        scales = matrix.format.scale_codec.read(*matrix.panels()[1::2]).astype(jnp.float32)
+        return storage.with_scales(matrix, scales * jnp.exp(logs))
+
+    new = over_stack(scaled, len(old.stack_shape))(old, state[0])
     return (new.scales, new.meta_scales), state
 
 
@@ -70,9 +76,19 @@ def _step_norm(
     return (wide + (wide + offset) * jnp.expm1(state[0])).astype(old.dtype), state
 
 
-def _scale_gradients(_: str, kernel: Any, x: Array, gradient: Array) -> Array:
+def _scale_gradients(_: str, kernel: Any, x: Any, gradient: Array) -> Array:
     if not is_quantized(kernel):
         return jnp.zeros(())
+    if not isinstance(x, Routed):
+        return _of_matrix(kernel, x, gradient)
+    stack = groups.Grouped(kernel, groups.edges_of(x.sizes, count := len(gradient)))
+    blocks = groups.cut(stack.edges, count, groups.block_size(count, stack.edges))
+    tiles = blocks.owners, blocks.spread(x.rows), blocks.spread(gradient)
+    sums = jax.lax.map(lambda tile: _of_matrix(stack.matrix(tile[0]), tile[1], tile[2]), tiles)
+    return jax.ops.segment_sum(sums, blocks.owners, len(x.sizes))
+
+
+def _of_matrix(kernel: Any, x: Array, gradient: Array) -> Array:
     dense = to_panels(outer_sum(kernel.stored_inputs(x).astype(x.dtype), gradient.astype(x.dtype)))
     sums = to_groups(dense * kernel.decode(), kernel.format).sum(2)
     return pad_axis(sums, 1, kernel.scales.shape[1])

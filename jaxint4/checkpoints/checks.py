@@ -65,12 +65,14 @@ def is_valid_weight(weight: Any) -> bool:
 
 
 def factors_fit(lora: Any, base: Any) -> bool:
-    """Whether an adapter's factors multiply out to this matrix's shape."""
+    """Whether an adapter's factors multiply out to this weight's shape."""
     factors = lora.a, lora.b
-    if not all(is_valid_weight(x) and not is_quantized(x) and x.ndim == 2 for x in factors):
+    if not all(is_valid_weight(x) and not is_quantized(x) and x.ndim >= 2 for x in factors):
         return False
-    (rows, rank), (inner, columns) = (x.shape for x in factors)
-    return rank == inner and (rows, columns) == getattr(base, "shape", None)
+    (*stack, rows, rank), (*again, inner, columns) = (x.shape for x in factors)
+    return (stack, rank) == (again, inner) and (*stack, rows, columns) == getattr(
+        base, "shape", None
+    )
 
 
 def _is_finite(array: Any) -> bool:

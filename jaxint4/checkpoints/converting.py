@@ -28,7 +28,7 @@ def card_of(source: Source, base: Source | None) -> card.Card:
 
 def portable_base(source: Source, base: Source | None) -> Source | None:
     """Returns an adapter's base if transformers loads from it the weights that were adapted."""
-    if base is None or locate(base, [native.MANIFEST]).has(native.MANIFEST):
+    if base is None or locate(base, [native.MANIFEST]).has(native.MANIFEST) or base.is_multimodal:
         return None
     known = adapter.read(source).base if adapter.is_adapter(source) else peft.recorded_base(source)
     is_inside = source.folder in (base.folder, base.folder.parent)

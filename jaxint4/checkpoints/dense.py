@@ -1,5 +1,7 @@
 """The float layout that transformers reads and writes."""
 
+import dataclasses
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -11,6 +13,7 @@ import numpy as np
 from jaxint4.checkpoints.files.shards import write_tensors
 from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors
+from jaxint4.checkpoints.stacks import stored_weights
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.paths import list_names
 from jaxint4.core.trees.leaves import named_leaves
@@ -18,18 +21,24 @@ from jaxint4.core.trees.quantizing import dequantize
 from jaxint4.models.decoder import Model
 from jaxint4.models.families import parse_config
 from jaxint4.models.files import Files
-from jaxint4.models.names import EMBEDDING, HEAD, module_name, tensor_name
+from jaxint4.models.names import EMBEDDING, HEAD, TABLES, Names
+
+# Where a multimodal checkpoint keeps its text model, and that model's head.
+_NESTED = {"model.language_model.": HEAD, "language_model.model.": f"language_model.{HEAD}"}
+_EXTRA_LAYERS = {"num_nextn_predict_layers", "mtp_num_hidden_layers"}  # which are never loaded
 
 
-def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
+def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files, Names]:
     """Opens the tensors, and corrects `tie_word_embeddings` in the config if they contradict it.
 
     As in transformers, tied embeddings may have either name, and are untied if the two differ.
     """
-    tensors, head, embedding = Tensors(source), *map(tensor_name, (HEAD, EMBEDDING))
-    stored = [name for name in tensors.shapes() if name.startswith(f"{HEAD}.")]
-    if not (stored and parse_config(files.json("config.json")).tied):
-        return tensors, files
+    tensors, config = Tensors(source), parse_config(files.json("config.json"))
+    names = text_model_of(tensors, config.names, source)
+    head, embedding = map(names.tensor, (HEAD, EMBEDDING))
+    stored = [name for name in tensors.shapes() if name.startswith(f"{names.head}.")]
+    if not (stored and config.tied):
+        return tensors, files, names
     if stored == [head] and embedding not in tensors:
         tensors.rename(head, embedding)
     elif stored == [head] and np.array_equal(tensors.mapped(head), tensors.mapped(embedding)):
@@ -41,14 +50,39 @@ def open_tensors(source: Source, files: Files) -> tuple[Tensors, Files]:
             stacklevel=2,
         )
         files = files.with_config(tie_word_embeddings=False)
-    return tensors, files
+    return tensors, files, names
 
 
-def specs(shapes: dict[str, tuple[int, ...]]) -> dict[str, Spec]:
-    return {
-        tensor_name(path): (shape[::-1] if path.endswith("kernel") else shape, FLOATS)
-        for path, shape in shapes.items()
-    }
+def text_model_of(tensors: Tensors, names: Names, source: Source, lead: str = "") -> Names:
+    """Returns the names that these files use, and forgets the tensors that text does not need.
+
+    Args:
+        lead: What every tensor's name starts with.
+    """
+    found = [name.removeprefix(lead) for name in tensors.shapes()]
+    for prefix, head in _NESTED.items():
+        if any(name.startswith(prefix) for name in found):
+            names = dataclasses.replace(names, prefix=prefix, head=head)
+    others = [f"(?!{re.escape(names.prefix)}|{re.escape(names.head)})"] * (names.prefix in _NESTED)
+    patterns = list(map(re.compile, (*others, *names.unused)))
+    if unused := [name for name in found if any(pattern.match(name) for pattern in patterns)]:
+        for name in unused:
+            tensors.forget(lead + name if lead + name in tensors else name)
+        parts = (re.match(r".*?(?:layers\.\d+|$)", name)[0] for name in unused)  # type: ignore[index]
+        parts = (
+            x if names.prefix + "layers" in x else x.removeprefix("model.").split(".")[0]
+            for x in parts
+        )
+        warnings.warn(
+            f"Only the text model of {source} is loaded. It has no use for the tensors in "
+            f"{list_names(dict.fromkeys(parts))}, so a save leaves them out.",
+            stacklevel=2,
+        )
+    return names
+
+
+def specs(shapes: Mapping[str, tuple[int, ...]], names: Names) -> dict[str, Spec]:
+    return {names.tensor(path): (names.stored_shape(path, x), FLOATS) for path, x in shapes.items()}
 
 
 def check_tensors(
@@ -90,7 +124,8 @@ def check_tensors(
 
 def float_type(model: Model) -> np.dtype:
     """Returns the narrowest type that holds all of a model's matrices."""
-    return jnp.result_type(*{x.value.dtype for x in named_leaves(model) if x.value.ndim == 2})
+    matrices = (x for x in named_leaves(model) if x.names[0].endswith(("kernel", *TABLES)))
+    return jnp.result_type(*{x.value.dtype for x in matrices})
 
 
 def write(
@@ -106,17 +141,20 @@ def write(
         packed: Returns the tensors of such a layer, given its module's name.
     """
 
+    names = model.config.names
+
     def tensors() -> Iterator[tuple[str, Any]]:
-        for leaf in named_leaves(model):
-            path, module = leaf.names[0], module_name(leaf.names[0])
-            if packed and is_quantized(leaf.value):
+        for path, weight in stored_weights(model):
+            if packed and is_quantized(weight):
+                module = names.module(path)
                 yield from ((f"{module}.{name}", part) for name, part in packed(module).items())
             else:
-                value = dequantize(leaf.value)
-                yield tensor_name(path), value.T if path.endswith("kernel") else value
+                value = dequantize(weight)
+                yield names.tensor(path), value.mT if names.is_transposed(path) else value
 
     write_tensors(folder, ((name, np.asarray(value)) for name, value in tensors()))
     settings = model.files.json("config.json")
     settings |= dict.fromkeys({"dtype"} | settings.keys() & {"torch_dtype"}, float_type(model).name)
+    settings |= dict.fromkeys(settings.keys() & _EXTRA_LAYERS, 0)
     settings |= {"quantization_config": quantization} if quantization else {}
     model.files.with_json("config.json", settings).write(folder)

@@ -117,7 +117,12 @@ def _write_peft(model: Model, staging: Path, folder: Path, base: Source | None) 
     check_apart(folder, base.folder)
     loaded = load_base(base, None, mesh=model.mesh)
     known = bases.describe(model, base, None, digest_files=not base.has(native.MANIFEST))
-    if base.has(native.MANIFEST) or bases.fingerprint(loaded) != known.fingerprint:
+    # In a multimodal base, transformers gives the layers other names than the adapter has.
+    if (
+        base.has(native.MANIFEST)
+        or base.is_multimodal
+        or bases.fingerprint(loaded) != known.fingerprint
+    ):
         raise ValueError(
             f"{base} does not give other tools this model's base. Leave base out, and it is "
             "written with the adapter."

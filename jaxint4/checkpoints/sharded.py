@@ -10,12 +10,13 @@ from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 
 from jaxint4.checkpoints.files.tensors import Tensors
+from jaxint4.checkpoints.stacks import Matrices
 from jaxint4.core.arrays import sharding
 from jaxint4.core.arrays.quantized import QuantizedArray
 from jaxint4.core.formats.format import Format
 from jaxint4.core.formats.packing import default_layout
 from jaxint4.core.trees.meshes import matrix_spec, split_for
-from jaxint4.models.names import tensor_name
+from jaxint4.models.names import Names, is_stack
 
 
 class Piece(NamedTuple):
@@ -39,9 +40,16 @@ class Piece(NamedTuple):
         return self if order is None else Piece(outputs=self.outputs)
 
 
-def read_floats(tensors: Tensors, path: str, fmt: Format | None, mesh: Mesh | None) -> Any:
+def read_floats(
+    tensors: Tensors, names: Names, path: str, fmt: Format | None, mesh: Mesh | None
+) -> Any:
     """Reads a float weight. On a mesh, it is sharded so that each piece can be quantized alone."""
-    name, step = tensor_name(path), -1 if path.endswith("kernel") else 1
+    name, step = names.tensor(path), -1 if names.is_transposed(path) else 1
+    if is_stack(path) and path.endswith("kernel"):
+        axes = (0, 1)[::step]
+        return Matrices(
+            tensors.shape(name)[0], lambda at: tensors.mapped(name)[at].copy().transpose(axes)
+        )
     if not mesh:
         return tensors[name] if step == 1 else tensors[name].T
     shape = tensors.shape(name)[::step]

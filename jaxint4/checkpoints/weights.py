@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxint4.checkpoints.checks import check_finite
+from jaxint4.checkpoints.stacks import Matrices, stacked
 from jaxint4.core.arrays.lora import LoraArray
 from jaxint4.core.arrays.nearest import quantize_array
 from jaxint4.core.arrays.quantized import QuantizedArray
@@ -16,7 +17,7 @@ from jaxint4.core.formats.format import Format
 from jaxint4.core.formats.packing import default_layout
 from jaxint4.core.trees.leaves import map_weights
 from jaxint4.models.decoder import Model
-from jaxint4.models.names import TABLES
+from jaxint4.models.names import TABLES, is_plain_tensor
 
 ROUNDED_TWICE = "rounding twice loses more than rounding once. Start from the float model."
 
@@ -26,6 +27,9 @@ def prepare(path: str, weight: Any, dtype: np.dtype | None, fmt: Format | None) 
 
     An abstract weight gives an abstract result.
     """
+    if isinstance(weight, Matrices):
+        each = (prepare(path, weight.read(at), dtype, fmt) for at in range(weight.length))
+        return stacked(path, list(each))
     if isinstance(weight, LoraArray):
         return dataclasses.replace(weight, base=prepare(path, weight.base, dtype, fmt))
     if isinstance(weight, QuantizedArray):
@@ -34,9 +38,10 @@ def prepare(path: str, weight: Any, dtype: np.dtype | None, fmt: Format | None) 
         return weight if dtype is None else dataclasses.replace(weight, dtype=dtype)
 
     # Widening the head would double what each token reads, and change no result.
-    if dtype is None or (path in TABLES and dtype.itemsize > weight.dtype.itemsize):
+    is_widened_table = dtype and path in TABLES and dtype.itemsize > weight.dtype.itemsize
+    if dtype is None or is_widened_table or is_plain_tensor(path):
         dtype = weight.dtype
-    axis = int(path in TABLES)
+    axis = -2 if path.endswith("kernel") else -1
     if isinstance(weight, jax.ShapeDtypeStruct):
         weight = jax.ShapeDtypeStruct(weight.shape, dtype)
         return _quantize_abstract(weight, fmt, axis, default_layout()) if fmt else weight

@@ -45,6 +45,7 @@ def decode(
     """
     dtype = model.dtype if cache is None else cache_type(cache)
     count, longest = len(prompts), max(map(len, prompts))
+    model = model.at_length(longest + steps - 1)
     active = range(count) if active is None else active
     room = functools.partial(slots_for, batch=count, context=model.config.context)
     size = slots or room(longest + min(steps - 1, _FIRST_ROOM))

@@ -13,13 +13,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxint4.core.platform import default_platform
-from jaxint4.generation.states import grown, with_row
+from jaxint4.generation.states import grown, recurrent_states, with_row, with_states
 from jaxint4.models.decoder import Cache, Model
 from jaxint4.ops.attention.cache import slots_for
 
 Prompts = Sequence[Sequence[int]]
 Hidden = Float[Array, "batch hidden"]
 LONGEST_BURST = 8  # the most decoding steps in one compiled call
+# A template may end a prompt with tokens that it leaves out once the answer is there.
+_UNSETTLED = 16
 _HANDOVER = threading.RLock()  # reentrant: garbage collection of a stream can take it at any time
 
 
@@ -36,6 +38,8 @@ class Memory:
     slots: int = dataclasses.field(default=0, init=False)
     _owner: tuple[Model | None, Any] = dataclasses.field(default=(None, None), init=False)
     _written: int = dataclasses.field(default=0, init=False)  # the most tokens it has ever held
+    # Recurrent states cannot go back, so this has a copy of them, and the tokens that it has seen.
+    _copy: tuple[Cache, int] = dataclasses.field(default=((), 0), init=False)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator["Memory"]:
@@ -58,11 +62,20 @@ class Memory:
         known = len(list(itertools.takewhile(bool, matches)))
         # Decoding may have written up to two bursts past `tokens`, over a ring buffer's old slots.
         self._written = max(self._written, len(tokens) + 2 * LONGEST_BURST)
-        if not (cache and self._owner == (model, dtype) and model.can_rewind(self._written, known)):
+        is_usable = bool(cache) and self._owner == (model, dtype)
+        (states, seen), is_recurrent = self._copy, model.config.is_recurrent
+        if is_usable and is_recurrent:
+            cache, known, is_usable = with_states(cache, states), seen, seen <= known
+        if not (is_usable and model.can_rewind(self._written, known)):
             del cache
             cache, known = model.empty_cache(1, slots, dtype), 0
             self.slots, self._owner, self._written = slots, (model, dtype), 0
-        last, self.cache = prefill(model, [prompt], self.with_room(cache, slots), known)
+        cache = self.with_room(cache, slots)
+        if is_recurrent:
+            if (settled := len(prompt) - _UNSETTLED) > known:
+                cache, known = prefill(model, [prompt[:settled]], cache, known)[1], settled
+            self._copy = recurrent_states(model, cache), known
+        last, self.cache = prefill(model, [prompt], cache, known)
         self.tokens = list(prompt)
         return last
 
@@ -110,7 +123,8 @@ def prefill(model: Model, prompts: Prompts, cache: Cache, start: int = 0) -> tup
     for size in sizes:
         tokens = padded[:, start : start + size]
         positions = np.minimum(np.arange(start, start + size, dtype=np.int32), lengths[:, None])
-        hidden, cache = model.step(jnp.asarray(tokens), jnp.asarray(positions), cache)
+        valid = jnp.asarray(positions < lengths[:, None]) if model.config.is_recurrent else None
+        hidden, cache = model.step(jnp.asarray(tokens), jnp.asarray(positions), cache, valid)
         last = _pick(last, hidden, lengths - 1 - start)
         start += size
     return last, cache

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -27,6 +28,29 @@ def with_row(cache: Cache, single: Cache, row: int) -> Cache:
 def only_rows(cache: Cache, rows: np.ndarray) -> Cache:
     """Returns these rows, and deletes the old cache."""
     return tuple(_replacing(state, _take(state, rows)) for state in cache)
+
+
+def recurrent_states(model: Model, cache: Cache) -> Cache:
+    """Returns a copy of the recurrent stages' states, with None for the others."""
+    return tuple(
+        tuple(
+            _copy(state) if stage.is_recurrent else None for stage, state in zip(*both, strict=True)
+        )
+        for both in zip(model.config.blocks, cache, strict=True)
+    )
+
+
+def with_states(cache: Cache, states: Cache) -> Cache:
+    """The inverse of `recurrent_states`."""
+    return tuple(
+        tuple(old if new is None else new for old, new in zip(*both, strict=True))
+        for both in zip(cache, states, strict=True)
+    )
+
+
+@jax.jit
+def _copy(state: Any) -> Any:
+    return jax.tree.map(jnp.copy, state)
 
 
 @functools.partial(jax.jit, donate_argnames="state")

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxint4.core.arrays.sharding import placed_mesh
 from jaxint4.models.layers import Linear
-from jaxint4.models.stage import Context, Site, Stage, Stream, Weights
+from jaxint4.models.stage import Context, Shapes, Site, Stage, Stream, Weights
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -53,7 +53,7 @@ class Block:
 
     @property
     def norms(self) -> dict[str, Any]:
-        return {name: x for name, x in self.weights.items() if not isinstance(x, Linear)}
+        return {name: self.weights[name] for name in _norm_widths(self.stages)}
 
     def replace(self, **weights: Any) -> "Block":
         return Block(self.stages, {**self.weights, **weights})
@@ -83,9 +83,15 @@ def build_block(stages: tuple[Stage, ...], weight: Callable[[str, tuple[int, ...
     weights = dict[str, Any]()
     for stage in stages:
         for site in stage.sites():
+            stack = (site.experts,) if site.experts else ()
             for name, width in site.outputs:
-                bias = weight(f"{name}/bias", (width,)) if name in stage.biases else None
-                weights[name] = Linear(weight(f"{name}/kernel", (site.inputs, width)), bias)
+                bias = weight(f"{name}/bias", (*stack, width)) if name in stage.biases else None
+                weights[name] = Linear(weight(f"{name}/kernel", (*stack, site.inputs, width)), bias)
+    shapes: Shapes = {name: (width,) for name, width in _norm_widths(stages).items()}
+    shapes |= {name: shape for stage in stages for name, shape in stage.parameters().items()}
+    return Block(stages, weights | {name: weight(name, shape) for name, shape in shapes.items()})
+
+
+def _norm_widths(stages: tuple[Stage, ...]) -> dict[str, int]:
     norms = {name: x.hidden for x in stages for name in (x.input_norm, x.output_norm) if name}
-    norms |= {name: width for stage in stages for name, width in stage.inner_norms().items()}
-    return Block(stages, weights | {name: weight(name, (width,)) for name, width in norms.items()})
+    return norms | {name: width for x in stages for name, width in x.inner_norms().items()}

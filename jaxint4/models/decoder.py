@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ from jaxint4.core.platform import default_platform
 from jaxint4.models.block import Block, build_block
 from jaxint4.models.config import Config
 from jaxint4.models.files import Files
-from jaxint4.models.layers import Norm
-from jaxint4.models.names import EMBEDDING, HEAD, TABLES, path_in
+from jaxint4.models.layers import Norm, soft_capped
+from jaxint4.models.names import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, TABLES, path_in
 from jaxint4.models.stage import Context, Stream
 from jaxint4.ops.attention.cache import cache_type
 from jaxint4.ops.matmul.api import matmul
@@ -47,6 +47,8 @@ class Model:
         lm_head: [vocab, hidden], or None when tied to the embedding.
         dtype: The type of activations, and by default of the cache. Weights keep their own.
         files: The configuration and tokenizer that the model came with.
+        embed_tokens_per_layer: Gemma 4's embedding for each layer, [vocab, layers * width]. A
+            projection of the ordinary embedding is normalized and added to it.
     """
 
     embed_tokens: Weight
@@ -56,6 +58,9 @@ class Model:
     config: Config = dataclasses.field(metadata=_STATIC)
     dtype: np.dtype = dataclasses.field(metadata=_STATIC)
     files: Files = dataclasses.field(default=Files(), metadata=_STATIC)
+    embed_tokens_per_layer: Weight | None = None
+    per_layer_model_projection: Weight | None = None
+    per_layer_projection_norm: Array | None = None
 
     def __repr__(self) -> str:
         return f"Model({self.config}, layers={len(self.layers)}, dtype={self.dtype})"
@@ -107,10 +112,11 @@ class Model:
             raise ValueError("A cache holds one sequence a row: give no positions or segments.")
         if positions is None:
             self.check_length(tokens.shape[1], "The input")
-            positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+            counted = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
+            positions = cast(Array, counted)  # concrete even under `jit`
         run = jax.checkpoint(Block.__call__) if remat else Block.__call__
-        x, context = self.embed(tokens), Context(positions, segments)
-        for block in self.layers:
+        x, context = self.embed(tokens), Context(jnp.asarray(positions), segments)
+        for block in self.at_positions(positions).layers:
             if cache is None:
                 x = run(block, x, context)
             else:
@@ -118,11 +124,17 @@ class Model:
                 x, _ = block.step(x, context, empty)
         return self.final_norm(x)
 
-    def step(self, tokens: PerToken, positions: PerToken, cache: Cache) -> tuple[Stream, Cache]:
-        """Like `hidden`, for tokens that follow those in the cache, which is donated."""
+    def step(
+        self, tokens: PerToken, positions: PerToken, cache: Cache, valid: Array | None = None
+    ) -> tuple[Stream, Cache]:
+        """Like `hidden`, for tokens that follow those in the cache, which is donated.
+
+        Args:
+            valid: bool[batch, time]: False for any padding at the end of a row.
+        """
         x, written = self.embed(tokens), []
         for block, layer in zip(self.layers, cache, strict=True):
-            x, layer = block.step(x, Context(positions), layer)
+            x, layer = block.step(x, Context(positions, valid=valid), layer)
             written.append(layer)
         return self.final_norm(x), tuple(written)
 
@@ -146,14 +158,46 @@ class Model:
         return all(x.can_rewind(written, kept) for stages in self.config.blocks for x in stages)
 
     def embed(self, tokens: PerToken) -> Stream:
-        return _look_up(self.embed_tokens, tokens, self.config.embedding_scale, self.dtype)
+        config = self.config
+        x = _look_up(self.embed_tokens, tokens, config.embedding_scale, self.dtype)
+        parts = (
+            [x, jnp.zeros((*tokens.shape, config.shared_channels), x.dtype)]
+            if config.shared_channels
+            else [x]
+        )
+        if width := config.per_layer_width:
+            own = _look_up(self.embed_tokens_per_layer, tokens, width**0.5, self.dtype)
+            weights = self.per_layer_model_projection, self.per_layer_projection_norm
+            parts.append(_per_layer_inputs(x, own, *weights, config.blocks[0][0].norm))
+        return jnp.concatenate(parts, -1) if parts[1:] else x
+
+    def at_length(self, length: int) -> "Model":
+        """Returns the model for a sequence this long: LongRoPE has two sets of factors."""
+        if not self.config.longest_blocks:
+            return self
+        first = self.config.blocks[0]
+        return self if tuple(x.at_length(length) for x in first) == first else self._longest
+
+    def at_positions(self, positions: Any) -> "Model":
+        """As `at_length`. Under `jit`, the length is that of a row."""
+        if not self.config.longest_blocks:
+            return self
+        is_traced = isinstance(positions, jax.core.Tracer)
+        return self.at_length(positions.shape[1] if is_traced else int(positions.max()) + 1)
+
+    @functools.cached_property
+    def _longest(self) -> "Model":
+        """Kept, since a `Memory` knows its model by identity."""
+        pairs = zip(self.config.longest_blocks or (), self.layers, strict=True)
+        return self.with_blocks(tuple(Block(stages, block.weights) for stages, block in pairs))
 
     def final_norm(self, x: Array) -> Array:
         """Includes any scale on the logits, so that they are a plain product with the head."""
         return _final_norm(x, self.norm, self.config.blocks[-1][-1].norm, self.config.logit_scale)
 
     def logits(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch vocab"]:
-        return matmul(hidden, self.head, transpose=True, out_dtype=jnp.float32)
+        plain = matmul(hidden, self.head, transpose=True, out_dtype=jnp.float32)
+        return soft_capped(plain, self.config.logit_cap)
 
     def with_blocks(self, blocks: Any) -> "Model":
         return dataclasses.replace(self, layers=blocks)
@@ -224,6 +268,14 @@ def build_model(
         np.dtype(np.float32 if dtype is None else dtype),
         files or Files(),
     )
+    if width := config.per_layer_width:
+        widths = len(config.blocks) * width
+        shapes = {
+            PER_LAYER_EMBEDDING: (config.vocab, widths),
+            "per_layer_model_projection": (widths, config.hidden),
+            "per_layer_projection_norm": (width,),
+        }
+        model = dataclasses.replace(model, **{name: weight(name, x) for name, x in shapes.items()})
     if dtype is None:
         return dataclasses.replace(model, dtype=default_dtype(model.weight_dtype))
     return model
@@ -252,4 +304,11 @@ def _look_up(table: Weight, tokens: Array, scale: float, dtype: np.dtype) -> Arr
 
 @functools.partial(jax.jit, static_argnames=("norm", "scale"))
 def _final_norm(x: Array, weight: Array, norm: Norm, scale: float) -> Array:
-    return norm(x, weight) * scale
+    return norm(x[..., : len(weight)], weight) * scale
+
+
+@functools.partial(jax.jit, static_argnames="norm")
+def _per_layer_inputs(x: Array, own: Array, projection: Weight, weight: Array, norm: Norm) -> Array:
+    projected = matmul(x, projection, transpose=True) * x.shape[-1] ** -0.5
+    normed = norm(projected.reshape(*x.shape[:2], -1, len(weight)), weight)
+    return (normed.reshape(own.shape) + own) * 0.5**0.5

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxint4.ops.matmul.api import matmuls
+from jaxint4.ops.matmul.api import matmul, matmuls
 from jaxint4.ops.matmul.product import Weight
+from jaxint4.ops.matmul.ragged import ragged_matmul
 
 # For elementwise work: the backward pass keeps its 16-bit inputs, not its float32 intermediates.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -22,7 +23,22 @@ class Tapped:
     """Stands where a kernel stood, inside a trace. The product becomes `tap(inputs, outputs)`."""
 
     weight: Weight
-    tap: Callable[[Array, Array], Array]
+    tap: Callable[[Any, Array], Array]
+
+
+class Routed(NamedTuple):
+    """The inputs of a stack of experts: a row for each choice of each token, sorted by expert.
+
+    Attributes:
+        sizes: Each expert's count of rows.
+        experts, tokens, shares: Each row's expert, its token, and its weight in that token's sum.
+    """
+
+    rows: Array
+    sizes: Array
+    experts: Array
+    tokens: Array
+    shares: Array
 
 
 @jax.tree_util.register_dataclass
@@ -35,6 +51,22 @@ class Linear:
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return project(x, self)[0]
+
+    def by_expert(self, x: Routed, bias_scale: Array | float = 1.0) -> Array:
+        """For a kernel [experts, in, out]."""
+        y = _tapped(self.kernel, x, lambda weight: ragged_matmul(x.rows, weight, x.sizes))
+        return y if self.bias is None else y + (self.bias[x.experts] * bias_scale).astype(y.dtype)
+
+
+def project_narrow(x: Float[Array, "*batch inputs"], weight: Any) -> Array:
+    """For a layer with few outputs, such as a router: weight [out, in], and a float32 result."""
+    return _tapped(weight, x, functools.partial(matmul, x, transpose=True, out_dtype=jnp.float32))
+
+
+def _tapped(weight: Any, x: Any, multiply: Callable[[Any], Array]) -> Array:
+    return (
+        weight.tap(x, multiply(weight.weight)) if isinstance(weight, Tapped) else multiply(weight)
+    )
 
 
 def project(x: Float[Array, "*batch inputs"], *layers: Linear) -> list[Array]:
@@ -68,3 +100,12 @@ class Norm:
 
     def gain(self, weight: Array) -> Array:
         return jnp.asarray(weight, jnp.float32) + self.offset
+
+
+def soft_capped(logits: Array, cap: float | None) -> Array:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+def soft_cap_gradient(gradient: Array, capped: Array, cap: float | None) -> Array:
+    """Carries a gradient in the capped logits back to the plain ones."""
+    return gradient if cap is None else gradient * (1 - (capped / cap) ** 2)

@@ -18,7 +18,7 @@ from jaxint4.models.stage import Context
 from jaxint4.train.cross_entropy import cross_entropy
 
 FIELDS = ("tokens", "mask", "positions", "segments")
-_REMAT_BYTES = 3 << 29  # by default, activations larger than this are recomputed
+_REMAT_BYTES = 3 << 29
 _rematerialized = jax.jit(jax.checkpoint(Block.__call__))
 
 type Tokens = Int[Array | np.ndarray, "batch time"]
@@ -34,18 +34,28 @@ def next_token_loss(
     Args:
         batch: int[batch, time], or a dict of such arrays: "tokens", and any of "mask" (which
             tokens are targets), "segments" (which example each is in) and "positions".
-        remat: Recompute each block in the backward pass. By default, when that saves over 1.5 GB.
+        remat: Recompute each block in the backward pass. By default, when that saves over 1.5 GB
+            and a third of an accelerator's free memory.
     """
     tokens, targets, positions, segments = _prepare(**check_batch(model, batch))
     if remat is None:
-        widths = sum(2 * x.inputs + sum(n for _, n in x.outputs) for x in model.config.sites)
-        remat = tokens.size * widths * model.dtype.itemsize > _REMAT_BYTES
+        widths = sum(
+            x.active * (2 * x.inputs + sum(dict(x.outputs).values())) for x in model.config.sites
+        )
+        remat = tokens.size * widths * model.dtype.itemsize > _most_kept_bytes(model)
     x = model.embed(tokens)
     if factors := [w.a for w in jax.tree.leaves(model.layers[0], is_lora) if is_lora(w)]:
         x = _with_derivative(x, factors[0])
-    for block in model.layers:
+    for block in model.at_positions(positions).layers:
         x = (_rematerialized if remat else Block.__call__)(block, x, Context(positions, segments))
-    return cross_entropy(model.final_norm(x), model.head, targets)
+    return cross_entropy(model.final_norm(x), model.head, targets, model.config.logit_cap)
+
+
+def _most_kept_bytes(model: Model) -> int:
+    """An accelerator keeps activations that fit in a third of what the weights leave free."""
+    if not (limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
+        return _REMAT_BYTES
+    return max(_REMAT_BYTES, (limit - sum(leaf.nbytes for leaf in jax.tree.leaves(model))) // 3)
 
 
 def mean_loss(model: Model, batches: Iterable[Any]) -> float:

@@ -12,6 +12,8 @@ from pallas_kernels.tpu.block import kernel
 from pallas_kernels.tpu.decode import Groups, run_rows, table_of
 from pallas_kernels.tpu.plan import GROUPS_PER_ROW, LANES, SLAB, Plan, TpuWeight
 
+_SEMANTICS: Any = "parallel", "parallel", "arbitrary"
+
 
 def matmul(
     x: Array, weight: TpuWeight, plan: Plan, interpret: Any = False, owners: Array | None = None
@@ -73,7 +75,7 @@ def matmul(
         out,
         grid_spec=grid,
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("arbitrary" if prefetched else "parallel", "parallel", "arbitrary"),
+            dimension_semantics=("arbitrary",) * 3 if prefetched else _SEMANTICS,
             vmem_limit_bytes=plan.chip.limit,
         ),
         cost_estimate=pl.CostEstimate(2 * x.size * out_width, 0, moved),

@@ -14,7 +14,7 @@ from jaxint4.calibration.networks import folding, passes
 from jaxint4.calibration.networks.base import Sensitivity
 from jaxint4.calibration.solver import awq
 from jaxint4.calibration.solver import gptq as solver
-from jaxint4.models.attention import QKV
+from jaxint4.models.stages.attention import QKV
 
 RANDOM = np.random.default_rng(0)
 TOKENS = RANDOM.integers(3, 259, (2, 400))
@@ -92,6 +92,7 @@ def test_sensitivity_follows_a_layers_scaled_outputs():
     np.testing.assert_allclose(found.outputs, of(gradients * factors).outputs, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_whole_model(spiked):
     smooth, rough = (j4.calibrate(spiked, W4A4, smooth=choice) for choice in (None, False))
     kernel = smooth.layers[0].q_proj.kernel

@@ -82,6 +82,7 @@ def test_adapted_teachers_are_solved_on_their_bases_grids():
 
 
 @pytest.mark.filterwarnings("ignore:.*no batch multiplies")
+@pytest.mark.slow
 def test_spare_bits_help_and_a_run_resumes(tmp_path):
     def run(stop=1001, fn=model, **options):
         seen = []

@@ -17,7 +17,7 @@ from jaxint4.checkpoints.foreign import bitsandbytes, settings
 from jaxint4.checkpoints.foreign.formats import fixes_scales, format_for, format_for_merge
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.trees.leaves import map_weights, named_leaves
-from jaxint4.models.names import module_name
+from jaxint4.models.names import Names
 
 SAMPLES = """
     awq-gemm-llama awq-gemm-qwen2 bnb-fp4-mistral bnb-nf4-double-qwen3 bnb-nf4-llama
@@ -35,10 +35,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:vLLM")
 def matrices(model):
     """The MLPs' matrices as transformers holds them, by module."""
     leaves = [
-        (x.names[0], x.value) for x in named_leaves(model) if ".mlp." in module_name(x.names[0])
+        (x.names[0], x.value) for x in named_leaves(model) if ".mlp." in Names().module(x.names[0])
     ]
     dense = {path: np.float32(j4.dequantize(weight, jnp.float32)) for path, weight in leaves}
-    return {module_name(p): w.T for p, w in dense.items()}
+    return {Names().module(p): w.T for p, w in dense.items()}
 
 
 def config_of(folder):
@@ -125,7 +125,7 @@ def test_samples_give_their_tools_logits(samples, name):
     (weight,) = (
         x.value
         for x in named_leaves(model)
-        if x.value.ndim == 2 and module_name(x.names[0]) == layer
+        if x.value.ndim == 2 and Names().module(x.names[0]) == layer
     )
     np.testing.assert_allclose(j4.dequantize(weight, jnp.float32).T, expected["weight"], atol=1e-6)
 

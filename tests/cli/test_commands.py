@@ -20,6 +20,7 @@ def test_quantize_then_summary(run, float_folder, tmp_path):
     assert run("quantize", float_folder, tmp_path, "--method=nearest", "--force")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_calibration_is_compared_with_rounding_and_leaves_no_progress(
     run, float_folder, tmp_path, monkeypatch
 ):

@@ -2,6 +2,7 @@ import itertools
 import json
 
 import numpy as np
+import pytest
 
 import jaxint4 as j4
 
@@ -33,6 +34,7 @@ def test_quantize_fits_the_layout_and_convert_keeps_weights_and_card(run, float_
     assert not (tmp_path / "no").exists()
 
 
+@pytest.mark.slow
 def test_an_nf4_fine_tune_merges_into_what_a_server_takes(run, float_folder, tmp_path):
     model = j4.add_lora(j4.load(float_folder, format=j4.NF4), 2, layers="q_proj")
     j4.save_adapter(model, tmp_path / "adapter", float_folder)

@@ -21,6 +21,7 @@ def data(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_finetune_resume_and_merge(run, float_folder, data, tmp_path):
     def finetune(out, *flags):
         common = *COLUMNS, "--learning-rate", "1e-3", "--json"

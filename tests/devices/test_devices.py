@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
+@pytest.mark.slow
 def test_four_devices():
     command = [
         sys.executable,
@@ -56,6 +57,7 @@ def run_pair(base, out, run):
             process.wait()
 
 
+@pytest.mark.slow
 def test_a_job_that_loses_a_process_resumes_to_the_same_result(make_checkpoint, tmp_path):
     base = wide_checkpoint(make_checkpoint)
     assert run_pair(base, tmp_path, "first") == -signal.SIGKILL

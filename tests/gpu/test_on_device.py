@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import jaxint4 as j4
+from jaxint4.ops.attention import cudnn, xla
+from jaxint4.ops.attention.config import Attention
+from jaxint4.ops.attention.rope import NO_ROPE
 from jaxint4.ops.matmul import gpu
 from jaxint4.ops.matmul.api import matmuls
 from tests.gpu import attention_cases
@@ -88,3 +91,23 @@ def test_overlapped_launches_wait_for_activations_and_weights():
 @pytest.mark.parametrize("case", attention_cases.CASES, ids=str)
 def test_attention(case):
     case.check()
+
+
+@pytest.mark.parametrize(
+    ("time", "dim", "window", "is_packed"),
+    [(1, 64, None, False), (333, 64, None, True), (700, 128, 100, True), (2048, 256, 512, False)],
+)
+def test_flash_attention_and_its_gradients(time, dim, window, is_packed):
+    config, rng = Attention(8, 2, dim, dim**-0.5, NO_ROPE, window), np.random.default_rng(0)
+    q, k, v, pull = (rng.normal(size=(2, time, n, dim)).astype(jnp.bfloat16) for n in (8, 2, 2, 8))
+    segments = np.sort(rng.integers(4, size=(2, time))) if is_packed else None
+    assert cudnn.choose(q, segments, config).implementation == "gpu"
+
+    def results(attend, dtype):
+        operands = (jnp.asarray(a, dtype) for a in (q, k, v))
+        mixed, back = jax.vjp(lambda *a: attend(*a, segments, config), *operands)
+        return mixed, *back(pull.reshape(mixed.shape).astype(dtype))
+
+    run = jax.jit(results, static_argnums=(0, 1))
+    for ours, wanted in zip(run(cudnn.attend, "bfloat16"), run(xla.attend, "float32"), strict=True):
+        np.testing.assert_allclose(np.float32(ours), wanted, atol=0.06, rtol=0.03)

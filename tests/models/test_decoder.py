@@ -49,15 +49,24 @@ def test_matches_numpy_with_biases(make_checkpoint):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama-tied", "llama3-rope-sharded", "mistral-window", "qwen2", "qwen3", "gemma3", "smollm3"],
+    [
+        *("llama-tied", "llama3-rope-sharded", "mistral-window", "qwen2", "qwen3", "qwen3-yarn"),
+        *("gemma3", "gemma3-nested", "smollm3", "phi3", "olmo3", "lfm2", "qwen3_5"),
+        *("gemma4", "gemma4-text", "gemma4-moe", "qwen3-moe", "qwen3_5-moe", "granitemoe"),
+        *("gpt-oss", "glm4-moe", "deepseek-v3"),
+    ],
 )
+@pytest.mark.filterwarnings("ignore:Only the text model", "ignore:.*takes sinks")
 def test_matches_transformers(samples, name):
     model = j4.load(samples / f"float-{name}")
     expected = load_file(samples / f"float-{name}" / "expected.safetensors")
     ids, logits = expected["input_ids"], expected["logits"]
     np.testing.assert_allclose(model(ids), logits, atol=1e-3)
+    if "short_logits" in expected:  # LongRoPE's other factors
+        np.testing.assert_allclose(model(ids[:, :12]), expected["short_logits"], atol=1e-3)
+    model = model.at_length(ids.shape[1])
     cached, _ = prefill(model, [ids[0], ids[1, :11]], model.empty_cache(2, 128))
-    np.testing.assert_allclose(model.logits(cached), logits[[0, 1], [23, 10]], atol=1e-3)
+    np.testing.assert_allclose(model.logits(cached), logits[[0, 1], [-1, 10]], atol=1e-3)
 
 
 def test_quantize_takes_the_linear_layers_only(int4_model):

@@ -56,7 +56,11 @@ def test_llama3_stretches_long_wavelengths_and_blends_the_band():
     [
         ({"model_type": "gpt2"}, "Unknown architecture.*gpt2"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Unknown architecture"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor to list 8"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "choose 8 of 4 experts"),
+        ({"model_type": "glm4_moe", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),
         ({"rope_parameters": {"rope_type": "default", "mscale": 2}}, "mscale"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "high_freq_factor"),

@@ -141,6 +141,7 @@ class Encoder(nn.Module):
         return nn.Dense(32)(nn.LayerNorm()(x))
 
 
+@pytest.mark.slow
 def test_a_merge_by_function_keeps_what_rounding_erases():
     def loss(variables, tokens):
         logits = Encoder().apply(variables, tokens)

@@ -17,10 +17,12 @@ from jaxint4.calibration.recipes import Recipe
 from jaxint4.calibration.solver.gptq import Grid, Solution
 from jaxint4.core.arrays.sharding import replicated
 from jaxint4.core.progress import Progress
+from jaxint4.models.layers import Routed
 
 # Given a layer's name within its block, its weight, its inputs [rows, in] and the gradient of its
 # outputs [rows, out], returns sums over the rows. It runs under `jit`, so it must be hashable.
-Reduce = Callable[[str, Any, Array, Array], Any]
+# The inputs of a stack of experts are `Routed`.
+Reduce = Callable[[str, Any, Any, Array], Any]
 
 
 class Matrix(NamedTuple):
@@ -136,7 +138,7 @@ gradient_tap.defvjp(
 )
 
 
-def zero_sums(reduce: Callable[..., Any], weight: Any, *operands: jax.ShapeDtypeStruct) -> Any:
+def zero_sums(reduce: Callable[..., Any], weight: Any, *operands: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(reduce, weight, *operands))
 
 
@@ -147,8 +149,8 @@ def as_matrix(weight: Any) -> Array:
     return dequantize(jnp.float32) if dequantize else jnp.asarray(weight, jnp.float32)
 
 
-def rows(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])
+def rows(x: Any) -> Any:
+    return x if isinstance(x, Routed) else x.reshape(-1, x.shape[-1])
 
 
 def outer_sum(left: Array, right: Array) -> Array:

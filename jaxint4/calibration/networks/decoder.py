@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxint4.calibration.memory import release_freed
-from jaxint4.calibration.networks import folding, passes
+from jaxint4.calibration.networks import experts, folding, passes
 from jaxint4.calibration.networks.base import Matrix, Part, Plan, Reduce, as_matrix, outer_sum, rows
 from jaxint4.calibration.solver.gptq import Solution, Statistics, check_finite, solve
 from jaxint4.core.arrays.sharding import placed_mesh, to_host
@@ -138,45 +138,70 @@ def _solve_block(
 ) -> tuple[Block, Streams, dict[str, Solution]]:
     path_of = functools.partial(kernel_path, index)
     grids: Any = {n: plan.grids[path_of(n)] for n in teacher.kernels if path_of(n) in plan.grids}
+    known: Any = {name: plan.sensitivity.pop(path_of(name), None) for name in grids}
+
+    def solve_one(name: str, kernel: Any, seen: Statistics, grid: Any, smooth: bool) -> Solution:
+        seen = seen._replace(outputs=known[name] and known[name].outputs)
+        return _solve(kernel, seen, grid, plan, smooth, path_of(name))
+
+    def solve_expert(name: str, index: int, kernel: Any, seen: Statistics) -> Solution | None:
+        if name not in grids:
+            return None
+        grid = jax.tree.map(lambda a: a[index] if isinstance(a, Array) else a, grids[name])
+        return solve_one(name, kernel, seen, grid, plan.recipe.smooth)
+
+    def with_solved(block: Block) -> Block:
+        weights = {name: one.weight for name, one in solutions.items()}
+        if mesh := placed_mesh(teacher.norms):
+            weights = {name: place_weight(path_of(name), x, mesh) for name, x in weights.items()}
+        return block.with_kernels(weights)
+
     if not plan.recipe.feedback:  # only the float model runs
         block, after, solutions = folding.solve_awq(teacher, streams.teacher, grids, path_of)
-        return _with_solved(block, solutions), Streams(after, after), solutions
+        for site in (site for _, site in teacher.sites if site.experts):
+            solutions |= experts.clip(teacher, site, solve_expert)
+        return with_solved(block), Streams(after, after), solutions
 
-    known: Any = {name: plan.sensitivity.pop(path_of(name), None) for name in grids}
     if plan.recipe.smooth:
         teacher, divided = folding.smoothed(teacher, streams.teacher, grids)
         known |= {n: known[n].with_outputs_divided(divided[n]) for n in divided if known.get(n)}
     student, solutions = teacher, {}
-    for stage, site in teacher.sites:
-        first_tokens = {n: known[n] and known[n].first_token for n in site.layers if n in grids}
-        sums, kept, after = _observe(stage, site, student, teacher, streams, first_tokens)
-        for name in first_tokens:
-            release_freed()
-            seen = Statistics(*sums.pop(name))._replace(outputs=known[name] and known[name].outputs)
-            solutions[name] = _solve(teacher.kernels[name], seen, grids[name], plan, path_of(name))
-        student = _with_solved(teacher, solutions)
-        if site.joins_stream:
-            streams = Streams(_advance(stage, site, student, streams.student, kept), after)
-        del kept
+    for stage in teacher.stages:
+        kept = None
+        if stage.sites()[0].experts:
+            met, after = experts.observe(stage, student, teacher, streams)
+            solutions |= experts.solve(stage, *_on_one_device((teacher, met)), solve_expert)
+            student = with_solved(teacher)
+            del met
+        for site in (site for site in stage.sites() if not site.experts):
+            first_tokens = {n: known[n] and known[n].first_token for n in site.layers if n in grids}
+            sums, kept, after = _observe(stage, site, student, teacher, streams, first_tokens)
+            for name in first_tokens:
+                release_freed()
+                seen = Statistics(*sums.pop(name))
+                solutions[name] = solve_one(name, teacher.kernels[name], seen, grids[name], False)
+            student = with_solved(teacher)
+        streams = Streams(_advance(stage, student, streams.student, kept), after)
     return student, streams, solutions
 
 
-def _with_solved(block: Block, solutions: Mapping[str, Solution]) -> Block:
-    return block.with_kernels({name: one.weight for name, one in solutions.items()})
+def _solve(
+    kernel: Any, seen: Statistics, grid: Any, plan: Plan, smooth: bool, path: str
+) -> Solution:
+    weight = kernel if isinstance(kernel, Array) else as_matrix(kernel)
+    weight, seen, grid = _on_one_device((weight, seen, grid))
+    solution = solve(weight, seen, grid, plan.recipe.damping, path, smooth)
+    return solution._replace(weight=dataclasses.replace(solution.weight, dtype=kernel.dtype))
 
 
-def _solve(kernel: Any, seen: Statistics, grid: Any, plan: Plan, path: str) -> Solution:
+def _on_one_device[T](tree: T) -> T:
     """On a mesh, each process solves the whole layer on one device, and all keep their pieces."""
 
     def own_copy(leaf: Any) -> Any:
-        return jnp.asarray(to_host(leaf)) if isinstance(leaf, Array) else leaf
+        is_spread = isinstance(leaf, Array) and placed_mesh(leaf)
+        return jnp.asarray(to_host(leaf)) if is_spread else leaf
 
-    weight = kernel if isinstance(kernel, Array) else as_matrix(kernel)
-    if mesh := placed_mesh(weight):
-        weight, seen, grid = jax.tree.map(own_copy, (weight, seen, grid))
-    solution = solve(weight, seen, grid, plan.recipe.damping, path, smooth=False)
-    solved = dataclasses.replace(solution.weight, dtype=kernel.dtype)
-    return solution._replace(weight=place_weight(path, solved, mesh) if mesh else solved)
+    return jax.tree.map(own_copy, tree)
 
 
 @functools.partial(jax.jit, static_argnames=("stage", "site"))
@@ -188,6 +213,7 @@ def _observe(
     Those are the student's inputs, if they are narrow enough to keep, and the teacher's stream.
     """
     layer, is_kept = site.layers[0], site.joins_stream and site.inputs <= 2 * stage.hidden
+    is_kept &= stage.is_one_projection
 
     def window(pair: Streams) -> tuple[Any, Any]:
         ours, theirs = (stream[None] for stream in pair)
@@ -219,9 +245,9 @@ def _observe(
     return sums, kept, after
 
 
-@functools.partial(jax.jit, static_argnames=("stage", "site"))
-def _advance(stage: Stage, site: Site, student: Block, stream: Array, kept: Array | None) -> Array:
+@functools.partial(jax.jit, static_argnames="stage")
+def _advance(stage: Stage, student: Block, stream: Array, kept: Array | None) -> Array:
     if kept is None:
         return lax.map(lambda x: passes.traced(student, x[None], [stage])[0][0], stream)
-    last = student.weights[site.layers[0]]
+    last = student.weights[stage.sites()[-1].layers[0]]
     return lax.map(lambda pair: stage.join(student.weights, pair[0], last(pair[1])), (stream, kept))

@@ -38,7 +38,7 @@ def solve_awq(
 ) -> tuple[Block, Array, dict[str, Solution]]:
     """Returns the scaled float block, the stream that leaves it, and the solutions by layer."""
     (hessians, after), solutions = _observe(block, stream), dict[str, Solution]()
-    for stage, site in block.sites[::-1]:
+    for stage, site in _dense_sites(block)[::-1]:
         hessian, chosen = hessians.pop(), {n: formats[n] for n in site.layers if n in formats}
         for name in chosen:
             check_finite((block.kernels[name], hessian), path_of(name))
@@ -83,7 +83,7 @@ def _smoothed(block: Block, stream: Array, quantized: frozenset[str]) -> tuple[B
         return [(a**2).mean(0) for a in _weighted_inputs(block, x)[0]]
 
     squares, divided = [a.mean(0) for a in lax.map(window, stream)], {}
-    for (stage, site), inputs in zip(block.sites[::-1], squares[::-1], strict=True):
+    for (stage, site), inputs in zip(_dense_sites(block)[::-1], squares[::-1], strict=True):
         if _can_fold(block, site, quantized):
             each = [smoothing.mean_squares(block.kernels[name]) for name in site.layers]
             weights = jnp.stack([row / row.mean().clip(1e-30) for row in each]).sum(0)
@@ -100,15 +100,19 @@ def _observe(block: Block, stream: Array) -> tuple[list[Array], Array]:
         seen = (a.astype(x.dtype) for a in inputs)
         return [total + outer_sum(a, a) for total, a in zip(totals, seen, strict=True)], after
 
-    widths = (site.inputs for _, site in block.sites)
+    widths = (site.inputs for _, site in _dense_sites(block))
     return lax.scan(add, [jnp.zeros((width, width), jnp.float32) for width in widths], stream)
 
 
 def _weighted_inputs(block: Block, x: Array) -> tuple[list[Array], Array]:
     """Returns each site's inputs in one window, and the stream that leaves the block."""
     after, inputs = passes.traced(block, x[None], block.stages)
-    weights, sites = passes.token_weights(x, after[0])[:, None], block.sites
+    weights, sites = passes.token_weights(x, after[0])[:, None], _dense_sites(block)
     return [rows(inputs[site.layers[0]]) * weights for _, site in sites], after[0]
+
+
+def _dense_sites(block: Block) -> list[tuple[Stage, Site]]:
+    return [(stage, site) for stage, site in block.sites if not site.experts]
 
 
 def _can_fold(block: Block, site: Site, quantized: Collection[str]) -> bool:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxint4.calibration.networks.base import Reduce, gradient_tap, rows, zero_sums
 from jaxint4.models.block import Block
 from jaxint4.models.decoder import Model
-from jaxint4.models.layers import Tapped
+from jaxint4.models.layers import Tapped, soft_cap_gradient
 from jaxint4.models.stage import Context, Stage
 from jaxint4.ops.matmul.api import matmul
 
@@ -23,18 +23,13 @@ def forward(block: Block, x: Array) -> Array:
     return _run(block, block.stages, x, lambda name, x, y: y)
 
 
-def traced(block: Block, x: Array, stages: Sequence[Stage]) -> tuple[Array, dict[str, Array]]:
+def traced(block: Block, x: Array, stages: Sequence[Stage]) -> tuple[Array, dict[str, Any]]:
     """Returns the stream after these stages, and each linear layer's inputs.
 
     Under `jit`, only what the caller goes on to use is computed.
     """
-    inputs = dict[str, Array]()
-
-    def keep(name: str, x: Array, y: Array) -> Array:
-        inputs[name] = x
-        return y
-
-    return _run(block, stages, x, keep), inputs
+    after, sides = _kept(block, x, stages)
+    return after, {name: inputs for name, (inputs, _) in sides.items()}
 
 
 @functools.partial(jax.jit, static_argnames="reduce")
@@ -49,9 +44,9 @@ def backward(block: Block, x: Array, gradient: Array, reduce: Reduce) -> tuple[A
         return _run(block.replace(**norms), block.stages, x, tap)
 
     def zeros(name: str) -> Any:
-        sides = (jax.ShapeDtypeStruct((len(rows(x)), n), x.dtype) for n in kernels[name].shape)
-        return zero_sums(functools.partial(reduce, name), kernels[name], *sides)
+        return zero_sums(functools.partial(reduce, name), kernels[name], *sides[name])
 
+    sides = jax.eval_shape(_inputs_and_outputs, block, x)
     norms = {name: weight.astype(jnp.float32) for name, weight in block.norms.items()}
     return jax.vjp(run, x, {name: zeros(name) for name in kernels}, norms)[1](gradient)
 
@@ -93,7 +88,7 @@ def kl(student: tuple[Model, Array], teacher: tuple[Model, Array]) -> Array:
 @jax.jit
 def kl_gradient(student: tuple[Model, Array], teacher: tuple[Model, Array]) -> Array:
     def some_rows(x: Array, ours: Array, theirs: Array) -> Array:
-        return _to_stream(student[0], x, jax.nn.softmax(ours) - jax.nn.softmax(theirs))
+        return _to_stream(student[0], x, ours, jax.nn.softmax(ours) - jax.nn.softmax(theirs))
 
     return map_logits(some_rows, [student, teacher]).reshape(student[1].shape)
 
@@ -111,15 +106,31 @@ def random_gradient(end: tuple[Model, Array], key: Array) -> Array:
         roots = jnp.exp((logits - logits.max(-1, keepdims=True)) / 2)
         total = (roots * roots).sum(-1, keepdims=True)
         signed = jnp.where(by_row * by_word >> 31, roots, -roots) / jnp.sqrt(total)
-        return _to_stream(head, x, signed - roots * roots / total * signed.sum(-1, keepdims=True))
+        centred = signed - roots * roots / total * signed.sum(-1, keepdims=True)
+        return _to_stream(head, x, logits, centred)
 
     by_row = jax.random.bits(row_key, (len(rows(stream)), 1), jnp.uint32) | 1
     return map_logits(some_rows, [end], by_row).reshape(stream.shape)
 
 
-def _to_stream(head: Model, stream: Array, gradient: Array) -> Array:
+def _to_stream(head: Model, stream: Array, logits: Array, gradient: Array) -> Array:
     """Carries a gradient in the logits back to the stream."""
+    gradient = soft_cap_gradient(gradient, logits, head.config.logit_cap)
     return jax.vjp(head.final_norm, stream)[1](matmul(gradient.astype(stream.dtype), head.head))[0]
+
+
+def _kept(block: Block, x: Array, stages: Sequence[Stage]) -> tuple[Array, dict[str, Any]]:
+    sides = dict[str, Any]()
+
+    def keep(name: str, x: Array, y: Array) -> Array:
+        sides[name] = x, y
+        return y
+
+    return _run(block, stages, x, keep), sides
+
+
+def _inputs_and_outputs(block: Block, x: Array) -> dict[str, Any]:
+    return {name: (*map(rows, pair),) for name, pair in _kept(block, x, block.stages)[1].items()}
 
 
 def _run(block: Block, stages: Sequence[Stage], x: Array, tap: Callable[..., Array]) -> Array:

@@ -11,6 +11,7 @@ from typing import Any
 from jaxint4.checkpoints.files import swap
 from jaxint4.core.checks import Location, local_path
 from jaxint4.models import files
+from jaxint4.models.families import text_settings
 from jaxint4.models.files import Files, parse_json
 
 # Small files that hold other tools' settings.
@@ -67,7 +68,15 @@ class Source:
             path.relative_to(self.folder).as_posix()
             for path in matching(self.folder, files.PATTERNS)
         )
-        return Files(tuple((name, self.read(name)) for name in found))
+        own = Files(tuple((name, self.read(name)) for name in found))
+        if not self.is_multimodal:
+            return own
+        return own.with_json("config.json", text_settings(own.json("config.json")))
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether it has towers beside the text model. `files` describes the text model alone."""
+        return text_settings(settings := self.json("config.json")) is not settings
 
 
 def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:

@@ -38,7 +38,7 @@ def reader(settings: Settings) -> layout.Describe:
 
     def describe(layer: Matrix, tensors: Tensors | None) -> Stored | None:
         module = layer.module
-        kind = "Embedding" if module.endswith(EMBEDDING) else "Linear"
+        kind = "Embedding" if EMBEDDING in module else "Linear"
         # The most specific target wins: a name, then a pattern, then a class.
         targets = [module, *(x for x in patterns if settings.matches(x[3:], module)), kind]
         found = [schemes[target] for target in targets if target in schemes]

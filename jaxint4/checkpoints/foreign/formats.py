@@ -7,13 +7,14 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxint4.checkpoints.foreign import bitsandbytes, packed
+from jaxint4.checkpoints.stacks import split_shapes
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.formats.format import INT4, Format
 from jaxint4.core.paths import Patterns, select
 from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.models.config import Config
 from jaxint4.models.decoder import Model, weight_shapes
-from jaxint4.models.names import TABLES, module_name
+from jaxint4.models.names import TABLES, expert_paths, is_stack
 
 
 def format_for(
@@ -36,6 +37,11 @@ def format_for(
         raise ValueError(f"The {layout} layout holds neither a rotation nor rounded activations.")
     shapes = weight_shapes(config)
     skipped = select(dict.fromkeys([*shapes, *TABLES]), skip)
+    if obstacle := packed.why_no_experts(layout, config):
+        raise ValueError(f"The {layout} layout cannot hold this model: {obstacle}.")
+    for stack in [path for path in skipped if is_stack(path)]:
+        skipped |= {x for at in range(shapes[stack][0]) for x in expert_paths(stack, at)}
+    shapes, module_name = split_shapes(shapes), config.names.module
     kernels = [path for path in shapes if path.endswith("kernel")]
     bits = {module_name(path): 16 if path in skipped else 4 for path in kernels}
     if cautions := packed.fusion_cautions(layout, bits):

@@ -13,22 +13,24 @@ from jax.sharding import Mesh
 from jaxint4.checkpoints import dense
 from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.files.source import Source
-from jaxint4.checkpoints.files.tensors import Tensors
+from jaxint4.checkpoints.files.tensors import FLOATS, Tensors
 from jaxint4.checkpoints.foreign import awq, bitsandbytes, compressed, gptq
 from jaxint4.checkpoints.foreign.layout import Export, Matrix, Stored, fused_name
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.native.containers import Shapes
 from jaxint4.checkpoints.native.store import DTYPES
 from jaxint4.checkpoints.sharded import Piece, read_floats, read_packed
+from jaxint4.checkpoints.stacks import Matrices, side_by_side, split_shapes, stored_weights
 from jaxint4.checkpoints.weights import prepare
 from jaxint4.core.arrays.lora import base_of, is_lora
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.formats.format import Format
 from jaxint4.core.trees.leaves import named_leaves
+from jaxint4.models.config import Config
 from jaxint4.models.decoder import Model, weight_shapes
 from jaxint4.models.families import parse_config
 from jaxint4.models.files import Files
-from jaxint4.models.names import HEAD, TABLES, module_name, tensor_name
+from jaxint4.models.names import HEAD, TABLES, Names, expert_paths, is_stack
 
 LAYOUTS = {
     "gptq": gptq.LAYOUT,
@@ -68,20 +70,24 @@ def open_weights(
     Returns the model's files and a reader. An `abstract` reader returns only shapes and types,
     which it takes from the config if the weights are not in a local folder.
     """
-    describe, tensors = None, None
+    describe, tensors, names = None, None, parse_config(files.json("config.json")).names
     if settings := read_settings(source):  # refused, if need be, before the weights are fetched
         describe = LAYOUTS[settings.choice("quant_method", list(LAYOUTS))].reader(settings)
     if not abstract or (not source.hub_id and any(source.folder.glob("*.safetensors"))):
-        tensors, files = dense.open_tensors(source, files)
+        tensors, files, names = dense.open_tensors(source, files)
     config = files.json("config.json")
-    shapes, stored = weight_shapes(parse_config(config)), dict[str, Stored]()
+    whole = shapes = weight_shapes(parse_config(config))
+    has_stacks = tensors and any(is_stack(path) and names.tensor(path) in tensors for path in whole)
+    if names.stacks == "split" and not has_stacks:
+        shapes = split_shapes(whole)
+    stored = dict[str, Stored]()
     if describe:
-        matrices = (path for path, shape in shapes.items() if len(shape) == 2)
-        stored = {path: x for path in matrices if (x := describe(_matrix(path, shapes), tensors))}
+        matrices = (x for x in shapes if len(shapes[x]) == 2 and _may_be_packed(x, names, tensors))
+        stored = {p: x for p in matrices if (x := describe(_matrix(p, shapes, names), tensors))}
         config.pop("quantization_config", None)  # it describes the files, not the loaded model
         files = files.with_json("config.json", config)
     if tensors:
-        _check_headers(tensors, source, shapes, stored)
+        _check_headers(tensors, source, shapes, stored, names)
 
     def type_of(name: str) -> np.dtype:
         named = config.get("dtype") or config.get("torch_dtype")
@@ -90,24 +96,31 @@ def open_weights(
         )
 
     # A quantized layer does not record its float type, so it takes the final norm's.
-    dtype = type_of(tensor_name([path for path in shapes if len(shapes[path]) == 1][-1]))
+    dtype = type_of(names.tensor("norm"))
 
     def read_abstract(path: str, _: Format | None) -> Any:
-        if not (layer := stored.get(path)):
-            return jax.ShapeDtypeStruct(shapes[path], type_of(tensor_name(path)))
-        weight = prepare(path, jax.ShapeDtypeStruct(shapes[path], dtype), None, layer.format)
-        scales = type_of(f"{module_name(path)}.{layer.scales}") if layer.scales else np.float32
+        first = path if path in shapes else expert_paths(path, 0)[0]
+        if not (layer := stored.get(first)):
+            return jax.ShapeDtypeStruct(whole[path], type_of(names.tensor(first)))
+        weight = prepare(path, jax.ShapeDtypeStruct(whole[path], dtype), None, layer.format)
+        scales = type_of(f"{names.module(first)}.{layer.scales}") if layer.scales else np.float32
         has_order = layer.act_order and layer.format.group_count(weight.inputs) > 1
-        order = jax.ShapeDtypeStruct((weight.inputs,), np.int32) if has_order else None
-        return dataclasses.replace(weight, scales=weight.scales.update(dtype=scales), order=order)
+        order = jax.ShapeDtypeStruct((*weight.stack_shape, weight.inputs), np.int32)
+        scales = weight.scales.update(dtype=scales)
+        return dataclasses.replace(weight, scales=scales, order=order if has_order else None)
 
     if abstract or not tensors:
         return files, read_abstract
 
-    def read(path: str, fmt: Format | None) -> Any:
+    def read(path: str, fmt: Format | None, mesh: Mesh | None = mesh) -> Any:
+        def expert(index: int) -> Any:
+            return side_by_side(path, [read(x, None, None) for x in expert_paths(path, index)])
+
+        if path not in shapes:
+            return Matrices(whole[path][0], expert)
         if path not in stored:
-            return read_floats(tensors, path, fmt, mesh)
-        (module, inputs, outputs), layer = _matrix(path, shapes), stored[path]
+            return read_floats(tensors, names, path, fmt, mesh)
+        (module, inputs, outputs), layer = _matrix(path, shapes, names), stored[path]
         take = tensors.mapped if mesh else tensors.__getitem__
         unpack = functools.partial(layer.read, {x: take(f"{module}.{x}") for x in layer.tensors})
         if mesh:
@@ -115,29 +128,38 @@ def open_weights(
         else:
             weight = unpack(Piece())
         check_finite(f"{module}.scales", weight.scales)
-        axes = (int(path in TABLES),)
+        axes = (int(not path.endswith("kernel")),)
         return dataclasses.replace(weight, dtype=dtype, weight_shape=shapes[path], in_axes=axes)
 
     return files, read
 
 
 def _check_headers(
-    tensors: Tensors, source: Source, shapes: Shapes, stored: dict[str, Stored]
+    tensors: Tensors, source: Source, shapes: Shapes, stored: dict[str, Stored], names: Names
 ) -> None:
-    wanted = dense.specs({path: shape for path, shape in shapes.items() if path not in stored})
+    wanted = dense.specs({path: x for path, x in shapes.items() if path not in stored}, names)
     notes: dict[str, str] = {}
     for path, layer in stored.items():
-        specs = {f"{module_name(path)}.{suffix}": spec for suffix, spec in layer.tensors.items()}
+        specs = {f"{names.module(path)}.{suffix}": spec for suffix, spec in layer.tensors.items()}
         wanted |= specs
         notes |= dict.fromkeys(specs, f" for {layer.format.bits} bits ({layer.format})")
     # AutoGPTQ gave every quantized layer a bias, of zeros where the model has none.
-    spare = {tensor_name(path.replace("kernel", "bias")) for path in stored} - wanted.keys()
+    spare = {f"{names.module(path)}.bias" for path in stored} - wanted.keys()
     unused = {name for name in spare if name in tensors and not tensors[name].any()}
     dense.check_tensors(tensors, source, wanted, notes, unused)
 
 
-def _matrix(path: str, shapes: Shapes) -> Matrix:
-    return Matrix(module_name(path), *shapes[path][:: -1 if path in TABLES else 1])
+def _may_be_packed(path: str, names: Names, tensors: Tensors | None) -> bool:
+    """Tools differ on whether a router or another narrow layer counts, so the files decide."""
+    if path.endswith(("kernel", *TABLES)):
+        return True
+    if tensors is None or path.endswith("bias"):
+        return False
+    return (name := names.tensor(path)) not in tensors or tensors.type_name(name) not in FLOATS
+
+
+def _matrix(path: str, shapes: Shapes, names: Names) -> Matrix:
+    return Matrix(names.module(path), *shapes[path][:: 1 if path.endswith("kernel") else -1])
 
 
 def rounds_activations(weight: Any) -> bool:
@@ -172,8 +194,11 @@ def holders(model: Model) -> Iterable[str]:
 
 
 def _plan(model: Model, layout: str) -> Export:
-    weights = {leaf.names[0]: leaf.value for leaf in named_leaves(model) if leaf.value.ndim == 2}
-    layers = {module_name(path): w for path, w in weights.items() if is_quantized(w)}
+    names = model.config.names
+    if obstacle := why_no_experts(layout, model.config):
+        raise ValueError(obstacle)
+    weights = {path: weight for path, weight in stored_weights(model) if weight.ndim == 2}
+    layers = {names.module(path): w for path, w in weights.items() if is_quantized(w)}
     if not layers:
         raise ValueError("none of its layers is quantized")
     if tables := [name for name in TABLES if is_quantized(weights.get(name))]:
@@ -188,11 +213,21 @@ def _plan(model: Model, layout: str) -> Export:
             raise ValueError(
                 f"{module} rounds its activations, until with_activations(model, None) stops that"
             )
-    kernels = [module_name(path) for path in weights if path not in TABLES]
+    kernels = [names.module(path) for path in weights if path not in TABLES]
     floats = [module for module in kernels if module not in layers]
     export = LAYOUTS[layout].plan(layers, [*floats, HEAD], dense.float_type(model))
     bits = {module: layers[module].format.bits if module in layers else 16 for module in kernels}
     return export._replace(cautions=export.cautions + fusion_cautions(layout, bits))
+
+
+def why_no_experts(layout: str, config: Config) -> str | None:
+    """These layouts hold linear modules, so each expert's matrices must be such modules."""
+    has_experts = any(site.experts for site in config.sites)
+    if has_experts and layout == "bitsandbytes":
+        return "transformers loads no experts through bitsandbytes"
+    if has_experts and config.names.stacks != "split":
+        return f"a {config.family} model's files hold each layer's experts as one tensor"
+    return None
 
 
 def fusion_cautions(layout: str, bits: dict[str, int]) -> list[str]:

@@ -16,6 +16,14 @@ from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.files.shards import write_file
 from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.files.tensors import FLOATS, Spec, Tensors, read_metadata
+from jaxint4.checkpoints.foreign.peft_factors import (
+    PREFIX,
+    factor_names,
+    from_stored,
+    is_parameter,
+    target_name,
+    to_stored,
+)
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.core.arrays.lora import LoraArray, is_lora
 from jaxint4.core.paths import list_names
@@ -23,18 +31,17 @@ from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.core.trees.quantizing import dequantize
 from jaxint4.models.decoder import Model
 from jaxint4.models.files import RESCALED, parse_json
-from jaxint4.models.names import EMBEDDING, HEAD, TABLES, is_linear, module_name, place_of
+from jaxint4.models.names import TABLES, Names, is_linear, place_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "jaxint4-base"  # a subfolder, for a base that other tools can find nowhere else
 
 _RECORD = "jaxint4_base"  # in the weights' header, since PEFT warns of unknown settings
-_PREFIX = "base_model.model."
 _KNOWN = """
     peft_type task_type base_model_name_or_path revision r lora_alpha lora_dropout use_rslora
     rank_pattern alpha_pattern target_modules exclude_modules layers_to_transform layers_pattern
     bias init_lora_weights auto_mapping eva_config inference_mode megatron_core peft_version
-    qalora_group_size runtime_config
+    qalora_group_size runtime_config target_parameters
 """.split()  # noqa: SIM905
 # Other initializations, such as PiSSA and LoftQ, change the base as the adapter loads.
 _PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal"
@@ -95,18 +102,22 @@ def check_not_rescaled(source: Source, settings: Settings, base: Source, model: 
 
 def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArray]:
     """Returns each adapted path's `LoraArray`, without its base."""
-    weights = {x.names[0]: x.value for x in named_leaves(model.untied()) if x.value.ndim == 2}
-    paths = [path for path in weights if _is_target(settings, path)]
+    tensors = Tensors(source, WEIGHTS)
+    names = dense.text_model_of(tensors, model.config.names, source, PREFIX)
+    leaves = named_leaves(model.untied())
+    weights = {x.names[0]: x.value for x in leaves if _is_adaptable(x.names[0], x.value)}
+    paths = [path for path in weights if _is_target(settings, path, names)]
     if not paths:
         raise ValueError(f"{CONFIG}'s target_modules match none of the model's layers.")
     ranks, wanted = {}, dict[str, Spec]()
     for path in paths:
-        rank = ranks[path] = _module_settings(settings, path, "rank_pattern", "r").count("r", 8)
-        rows, columns = weights[path].shape[:: -1 if path == HEAD else 1]
-        first, second = _factor_names(path)
-        wanted |= {first: ((rank, rows), FLOATS), second: ((columns, rank), FLOATS)}
-    tensors = Tensors(source, WEIGHTS)
-    copies = _copies_of_tables(tensors, weights)
+        own = _module_settings(settings, target_name(path, names), "rank_pattern", "r")
+        ranks[path], (*stack, rows, columns) = own.count("r", 8), weights[path].shape
+        shapes = (*stack, rows, ranks[path]), (*stack, ranks[path], columns)
+        stored = to_stored(path, *(np.empty(shape, bool) for shape in shapes))
+        specs = ((factor.shape, FLOATS) for factor in stored)
+        wanted |= dict(zip(factor_names(path, names, paths), specs, strict=True))
+    copies = _copies_of_tables(tensors, weights, names)
     dense.check_tensors(tensors, source, wanted, unused=copies, config=CONFIG)
 
     dropout = settings.number("lora_dropout", 0)
@@ -114,25 +125,24 @@ def read(source: Source, settings: Settings, model: Model) -> dict[str, LoraArra
         raise ValueError(f"{CONFIG} needs lora_dropout to be at least 0 and below 1.")
     adapters = {}
     for path, rank in ranks.items():
-        down, up = (tensors[name].astype(np.float32) for name in _factor_names(path))
-        a, b = map(jnp.asarray, (up, down) if path == HEAD else (down.T, up.T))
+        down, up = (tensors[name].astype(np.float32) for name in factor_names(path, names, paths))
+        a, b = map(jnp.asarray, from_stored(path, down, up, rank))
         for factor in (a, b):
             check_finite(f"The adapter of {path}", factor)
-        alpha = _module_settings(settings, path, "alpha_pattern", "lora_alpha").number(
-            "lora_alpha", 8
+        own = _module_settings(settings, target_name(path, names), "alpha_pattern", "lora_alpha")
+        scale = own.number("lora_alpha", 8) / (
+            math.sqrt(rank) if settings.flag("use_rslora") else rank
         )
-        scale = alpha / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
         adapters[path] = LoraArray(None, a, b, scale, dropout, a.dtype)  # type: ignore[arg-type]
     return adapters
 
 
-def _factor_names(path: str) -> list[str]:
-    form = "lora_embedding_{}" if path == EMBEDDING else "lora_{}.weight"
-    return [f"{_PREFIX}{module_name(path)}.{form.format(letter)}" for letter in "AB"]
+def _is_adaptable(path: str, weight: Any) -> bool:
+    return path.endswith("kernel") or (weight.ndim == 2 and not path.endswith("bias"))
 
 
-def _is_target(settings: Settings, path: str) -> bool:
-    module = module_name(path)
+def _is_target(settings: Settings, path: str, names: Names) -> bool:
+    module = target_name(path, names)
 
     def among(key: str) -> bool:
         if isinstance(pattern := settings.get(key), str):
@@ -140,31 +150,32 @@ def _is_target(settings: Settings, path: str) -> bool:
             return is_linear(module) if is_all else settings.matches(rf"(?:{pattern})\Z", module)
         return f".{module}".endswith(tuple(f".{name}" for name in settings.names(key)))
 
+    if is_parameter(path):
+        return among("target_parameters")
     if among("exclude_modules") or not among("target_modules"):
         return False
     layers, targets = settings.get("layers_to_transform", []), settings.get("target_modules")
     if layers == [] or isinstance(targets, str) or module in targets:
         return True
     indices = layers if isinstance(layers, list) else [layers]
-    return path not in TABLES and str(place_of(path)[0]) in map(str, indices)
+    return path.startswith("layers/") and str(place_of(path)[0]) in map(str, indices)
 
 
-def _module_settings(settings: Settings, path: str, patterns_key: str, key: str) -> Settings:
+def _module_settings(settings: Settings, module: str, patterns_key: str, key: str) -> Settings:
     """The settings for one module: the first pattern that matches the end of its name wins."""
-    module = module_name(path)
     for pattern, value in settings.part(patterns_key).values.items():
         if settings.matches(rf"(.*\.)?({pattern})$", module):
             return Settings({key: value}, f"{CONFIG}'s {patterns_key}")
     return settings
 
 
-def _copies_of_tables(tensors: Tensors, weights: dict[str, Any]) -> set[str]:
+def _copies_of_tables(tensors: Tensors, weights: dict[str, Any], names: Names) -> set[str]:
     """PEFT saves a copy of an adapted embedding or head. It must equal the base's."""
-    forms = "base_layer.weight", "weight"
-    names = {f"{_PREFIX}{module_name(path)}.{form}": path for path in TABLES for form in forms}
-    copies = {name for name in names if name in tensors}
+    forms, tables = ("base_layer.weight", "weight"), weights.keys() & TABLES
+    paths = {f"{PREFIX}{names.module(path)}.{form}": path for path in tables for form in forms}
+    copies = {name for name in paths if name in tensors}
     for name in copies:
-        ours, theirs = np.asarray(dequantize(weights[names[name]])), tensors[name]
+        ours, theirs = np.asarray(dequantize(weights[paths[name]])), tensors[name]
         if ours.shape != theirs.shape or not np.allclose(
             np.float32(ours), np.float32(theirs), rtol=2**-7, atol=1e-7
         ):
@@ -176,26 +187,30 @@ def adapters_of(model: Model) -> dict[str, LoraArray]:
     adapters = {x.names[0]: x.value for x in named_leaves(model) if is_lora(x.value)}
     if not adapters:
         raise ValueError("The peft layout holds adapters, and this model has none.")
-    if odd := [path for path in adapters if not path.endswith(("kernel", *TABLES))]:
+    if odd := [path for path, lora in adapters.items() if not _is_adaptable(path, lora)]:
         raise ValueError(f"PEFT cannot adapt {list_names(odd)}.")
     return adapters
 
 
 def write(model: Model, folder: Path, base: Base) -> None:
-    adapters, tensors = adapters_of(model), dict[str, np.ndarray]()
+    adapters, tensors, names = adapters_of(model), dict[str, np.ndarray](), model.config.names
     for path, lora in adapters.items():
         a, b = (np.asarray(x).astype(lora.compute_dtype) for x in jax.device_get((lora.a, lora.b)))
-        factors = (b, a) if path == HEAD else (a.T, b.T)
-        tensors |= dict(zip(_factor_names(path), factors, strict=True))
+        tensors |= dict(
+            zip(factor_names(path, names, adapters), to_stored(path, a, b), strict=True)
+        )
     write_file(folder / WEIGHTS, tensors, {_RECORD: json.dumps(base.to_json())})
 
-    ranks = {module_name(path): lora.rank for path, lora in adapters.items()}
-    alphas = {
-        module_name(path): _int_if_whole(lora.scale * lora.rank) for path, lora in adapters.items()
-    }
+    targets = {target_name(path, names): lora for path, lora in adapters.items()}
+    parameters = [target_name(path, names) for path in adapters if is_parameter(path)]
+    ranks = {name: lora.rank for name, lora in targets.items()}
+    alphas = {name: _int_if_whole(lora.scale * lora.rank) for name, lora in targets.items()}
     rank, alpha = (collections.Counter(x.values()).most_common(1)[0][0] for x in (ranks, alphas))
-    short = collections.Counter(module.rpartition(".")[2] for module in ranks)
-    in_every_layer = set(short.values()) == {len(model.layers)}
+    modules = [name for name in targets if name not in parameters]
+    short = collections.Counter(module.rpartition(".")[2] for module in modules)
+    # PEFT would take a short name such as "up_proj" for the experts too.
+    has_experts = any(site.experts for site in model.config.sites)
+    in_every_layer = set(short.values()) == {len(model.layers)} and not has_experts
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -203,13 +218,13 @@ def write(model: Model, folder: Path, base: Base) -> None:
         "revision": base.revision,
         "r": rank,
         "lora_alpha": alpha,
-        "lora_dropout": max(lora.dropout for lora in adapters.values()),
+        "lora_dropout": 0.0 if parameters else max(lora.dropout for lora in adapters.values()),
         "bias": "none",
         "inference_mode": True,
-        "target_modules": list(short if in_every_layer else ranks),
+        "target_modules": list(short if in_every_layer else modules),
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
-    }
+    } | ({"target_parameters": parameters} if parameters else {})
     (folder / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
     # With a config.json, transformers would look for the base's weights here.
     model.files.without("config.json").write(folder)

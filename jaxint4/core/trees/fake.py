@@ -35,5 +35,5 @@ def fake_quantize(
         [0.0, 30.0, 8.0]
     """
     convert = functools.partial(fake_quantize_array, fmt=fmt)
-    rounded = map_chosen(convert, tree, skip, include, axes, fn, args)
+    rounded = map_chosen(convert, fmt, tree, skip, include, axes, fn, args)
     return sharing_variables(rounded, tree)  # so that a call updates the model's own statistics

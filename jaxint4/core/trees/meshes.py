@@ -23,7 +23,7 @@ from jaxint4.core.trees import quantizing
 from jaxint4.core.trees.leaves import map_weights, named_leaves
 
 # The row-parallel layers. Their inputs arrive sharded, so a block needs only two all-reduces.
-BY_INPUTS = ("o_proj", "down_proj")
+BY_INPUTS = ("o_proj", "down_proj", "shared_down_proj")
 _AUTO = (AxisType.Auto,)
 
 
@@ -105,6 +105,9 @@ def place_weight(
     if is_lora(weight):
         base = place_weight(name, weight.base, mesh, by_inputs, layout)
         return with_factors_placed(dataclasses.replace(weight, base=base))
+    if quantizing.is_experts(name) and weight.ndim == 3:  # each device holds whole experts
+        spec = P(sharding.axis_for(weight.shape[0], mesh, MODEL))
+        return jax.tree.map(lambda leaf: sharding.place(leaf, mesh, spec), weight)
     if is_quantized(weight):
         split, shape = Split(), (weight.inputs, weight.outputs)
         if len(weight.weight_shape) == 2 and len(weight.in_axes) == 1:
@@ -141,7 +144,7 @@ def with_factors_placed(lora: Any) -> Any:
     base = lora.base
     if (mesh := sharding.placed_mesh(base)) is None:
         return lora
-    stack = [None] * (lora.a.ndim - 2)
+    stack = (*jax.tree.leaves(base)[0].sharding.spec, *[None] * base.ndim)[: lora.a.ndim - 2]
     if is_quantized(base):
         rows, columns = sharding.dense_spec(base.split, base.in_axes[0])
     else:
@@ -154,6 +157,13 @@ def warn_of_copies(tree: Any, mesh: AnyMesh) -> None:
     """Names the quantized weights that a mesh axis could not split."""
     wanted = {axis for axis, size in mesh.shape.items() if size > 1}
     weights = {leaf.names[0]: base_of(leaf.value) for leaf in named_leaves(tree)}
+    # Experts are divided along "model" alone, which leaves the others nothing to divide.
+    is_even = {
+        n: w.shape[0] % mesh.shape.get(MODEL, 1) == 0
+        for n, w in weights.items()
+        if quantizing.is_experts(n)
+    }
+    weights = {name: weight for name, weight in weights.items() if not is_even.get(name)}
     whole = {n: w for n, w in weights.items() if is_quantized(w) and wanted - {*sum(w.split, ())}}
     if whole:
         first = next(iter(whole.values()))

@@ -1,17 +1,20 @@
 """Quantizing and dequantizing arrays, pytrees and Flax models."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxint4.core.arrays.lora import base_of, is_lora
 from jaxint4.core.arrays.nearest import quantize_array
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.formats.format import INT4, Format
-from jaxint4.core.paths import Patterns, as_patterns, list_names, select
+from jaxint4.core.formats.packing import PANEL
+from jaxint4.core.paths import Patterns, as_patterns, list_names, matches, select
 from jaxint4.core.trees.calls import JitTree, as_arguments, check_call, to_jit_tree
 from jaxint4.core.trees.contractions import Usage, trace_usage
 from jaxint4.core.trees.leaves import Leaf, is_float, map_weights, named_leaves
@@ -19,7 +22,9 @@ from jaxint4.core.trees.leaves import Leaf, is_float, map_weights, named_leaves
 Axes = int | Sequence[int]
 
 # Leaves that are [vocabulary, features], in Flax and in our own models.
-TABLES = ("embedding", "embed_tokens", "lm_head")
+TABLES = ("embedding", "embed_tokens", "lm_head", "embed_tokens_per_layer")
+# The layers of our own models whose kernels are [experts, in, out].
+EXPERTS = ("experts_gate_up_proj", "experts_down_proj")
 
 
 def quantize(
@@ -34,7 +39,9 @@ def quantize(
 ) -> Any:
     """Rounds an array, or the `kernel` leaves of a tree or NNX model, to the nearest codes.
 
-    The argument is left as it was. Weights that are quantized already keep their format.
+    The argument is left as it was. Weights that are quantized already keep their format. A weight
+    with so few outputs that packing would enlarge it stays float, unless `include` names it or
+    there is no other.
 
     Args:
         tree: An array [..., in, out], or any pytree.
@@ -55,11 +62,12 @@ def quantize(
         QuantizedArray(float32[64, 8], int4 asymmetric, group 64)
     """
     convert = functools.partial(quantize_array, fmt=fmt)
-    return map_chosen(convert, tree, skip, include, axes, fn, args)
+    return map_chosen(convert, fmt, tree, skip, include, axes, fn, args)
 
 
 def map_chosen(
     convert: Callable[..., Any],
+    fmt: Format,
     tree: Any,
     skip: Patterns,
     include: Patterns,
@@ -80,7 +88,16 @@ def map_chosen(
         found = traced[""][:2] if traced and axes is None else (axes, None)
         return convert(leaves[0].value, axes=found[0], stack_ndim=found[1], name="The weight")
 
-    chosen = contracted_axes(_choose(leaves, skip, include, traced), axes, traced)
+    wanted = _choose(leaves, skip, include, traced)
+    chosen = contracted_axes(wanted, axes, traced)
+    named = as_patterns(include, "include")
+    enlarged = [
+        name
+        for name, weight in ((leaf.names[0], leaf.value) for leaf in wanted)
+        if _is_enlarged(weight, *chosen[name], fmt) and not any(matches(name, x) for x in named)
+    ]
+    if len(enlarged) < len(chosen):
+        chosen = {name: found for name, found in chosen.items() if name not in enlarged}
 
     def visit(name: str, value: Any) -> Any:
         if name not in chosen:
@@ -88,6 +105,18 @@ def map_chosen(
         return convert(value, axes=chosen[name][0], stack_ndim=chosen[name][1], name=name)
 
     return map_weights(visit, tree)
+
+
+def _is_enlarged(weight: Any, axes: Axes | None, stack: int | None, fmt: Format) -> bool:
+    """Whether a weight has so few outputs that padding them to a panel undoes the packing."""
+    if weight.ndim < 2 or not isinstance(fmt, Format):
+        return False
+    inputs = {axis % weight.ndim for axis in np.atleast_1d(-2 if axes is None else axes).tolist()}
+    first = min(*inputs, weight.ndim - 2) if stack is None else stack
+    outputs = math.prod(
+        weight.shape[axis] for axis in range(first, weight.ndim) if axis not in inputs
+    )
+    return 0 < outputs * 8 * weight.dtype.itemsize <= fmt.bits * PANEL
 
 
 def traced_axes(tree: Any, fn: Callable[..., Any] | None, args: Any) -> dict[str, Usage] | None:
@@ -201,7 +230,7 @@ def contracted_axes(
             return explicit[0], None
         if traced and name in traced:
             return traced[name].contracted, traced[name].stack_ndim
-        if len(shape) > 2:
+        if len(shape) > 2 and not is_experts(name):
             raise ValueError(
                 f"{name} has shape {shape}, so it may be a stack or an attention projection. Pass "
                 "fn= and args= that use it, or say "
@@ -210,6 +239,10 @@ def contracted_axes(
         return -1 if _last(name) in TABLES else None, None
 
     return {leaf.names[0]: of(leaf) for leaf in chosen}
+
+
+def is_experts(name: str) -> bool:
+    return _last(name.removesuffix("/kernel")) in EXPERTS
 
 
 def _last(name: str) -> str:

@@ -7,6 +7,11 @@ from jaxint4.models.layers import Norm
 
 ARCHITECTURE = "Gemma3ForCausalLM"
 DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
     "max_position_embeddings": 131072,
     "num_key_value_heads": 4,
     "head_dim": 256,

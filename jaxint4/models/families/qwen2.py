@@ -1,9 +1,9 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
-from jaxint4.models.attention import QKV
 from jaxint4.models.config import Config
 from jaxint4.models.families.llama import attention, decoder, mlp
 from jaxint4.models.families.settings import Settings
+from jaxint4.models.stages.attention import QKV
 
 ARCHITECTURE = "Qwen2ForCausalLM"
 DEFAULTS = {

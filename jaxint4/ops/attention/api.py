@@ -27,20 +27,32 @@ PerToken = Int[Array, "batch time"]
 
 
 def attend(
-    q: Heads, k: Heads, v: Heads, positions: PerToken, segments: PerToken | None, config: Attention
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    positions: PerToken,
+    segments: PerToken | None,
+    config: Attention,
+    sinks: Array | None = None,
 ) -> Array:
     """Attends within each row, and within each of its `segments`, in memory linear in time."""
-    return _by_heads(dispatch.attend, config, q, k, v, positions, segments)
+    return _by_heads(dispatch.attend, config, sinks, q, k, v, positions, segments)
 
 
 def attend_cached(
-    q: Heads, k: Heads, v: Heads, positions: PerToken, cache: LayerCache, config: Attention
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    positions: PerToken,
+    cache: LayerCache,
+    config: Attention,
+    sinks: Array | None = None,
 ) -> tuple[Array, LayerCache]:
     """Writes the new tokens to the cache, and attends to all that it holds up to each of them.
 
     A token whose position the cache has no room for is not written.
     """
-    return _by_heads(dispatch.attend_cached, config, q, k, v, positions, cache)
+    return _by_heads(dispatch.attend_cached, config, sinks, q, k, v, positions, cache)
 
 
 def explain(config: Attention, batch: int, dtype: DTypeLike, cache: DTypeLike) -> Choice:
@@ -72,9 +84,11 @@ def _axes(batch: int, config: Attention, mesh: AnyMesh) -> tuple[tuple[str, ...]
     return axis_for(batch, mesh, DATA), axis_for(config.kv_heads, mesh, MODEL)
 
 
-def _by_heads(fn: Callable[..., Any], config: Attention, *operands: Any) -> Any:
+def _by_heads(
+    fn: Callable[..., Any], config: Attention, sinks: Array | None, *operands: Any
+) -> Any:
     if (mesh := traced_mesh(operands)) is None:
-        return fn(*operands, config)
+        return fn(*operands, config, sinks)
     rows, heads = _axes(len(operands[0]), config, mesh)
     share = count(mesh, heads)
     own = dataclasses.replace(
@@ -83,9 +97,9 @@ def _by_heads(fn: Callable[..., Any], config: Attention, *operands: Any) -> Any:
     tokens, cache = P(rows, None, heads), P(rows, heads)
     is_cached = isinstance(operands[-1], LayerCache)
     return jax.shard_map(
-        lambda *local: fn(*local, own),
+        lambda sinks, *local: fn(*local, own, sinks),
         mesh=mesh,
-        in_specs=(tokens, tokens, tokens, P(rows), cache if is_cached else P(rows)),
+        in_specs=(P(heads), tokens, tokens, tokens, P(rows), cache if is_cached else P(rows)),
         out_specs=(tokens, cache) if is_cached else tokens,
         check_vma=False,
-    )(*operands)
+    )(sinks, *operands)

@@ -12,6 +12,7 @@ class Attention:
     Attributes:
         scale: What scores are multiplied by.
         window: How many positions a token sees, itself included; None for all before it.
+        has_sinks: Each head has a learned score that joins its softmax, with no value.
     """
 
     heads: int
@@ -20,3 +21,4 @@ class Attention:
     scale: float
     rope: Rope
     window: int | None = None
+    has_sinks: bool = False

@@ -29,30 +29,48 @@ def choose(q: Array, seen: LayerCache | Array | None, config: Attention) -> Choi
     """
     if (platform := default_platform()) not in _LOWERED_FOR:
         return Choice("xla", f"there is no fused attention kernel for {platform}")
+    if config.has_sinks:
+        return Choice("xla", "no fused attention kernel takes sinks", fallback=True)
     return _kernel(platform).choose(q, seen, config)
 
 
 def attend(
-    q: Array, k: Array, v: Array, positions: Array, segments: Array | None, config: Attention
+    q: Array,
+    k: Array,
+    v: Array,
+    positions: Array,
+    segments: Array | None,
+    config: Attention,
+    sinks: Array | None = None,
 ) -> Array:
     q, k = config.rope(q, positions), config.rope(k, positions)
-    return _kernel(_chosen(q, segments, config)).attend(q, k, v, segments, config)
+    if (name := _chosen(q, segments, config)) == "xla":
+        return xla.attend(q, k, v, segments, config, sinks)
+    return _kernel(name).attend(q, k, v, segments, config)
 
 
 def attend_cached(
-    q: Array, k: Array, v: Array, positions: Array, cache: LayerCache, config: Attention
+    q: Array,
+    k: Array,
+    v: Array,
+    positions: Array,
+    cache: LayerCache,
+    config: Attention,
+    sinks: Array | None = None,
 ) -> tuple[Array, LayerCache]:
     if is_ring(cache, config) and q.shape[1] > RING_MARGIN:
         # All at once, the last tokens would overwrite keys that the first have yet to read.
         results = []
         for start in range(0, q.shape[1], RING_MARGIN):
             chunk = [a[:, start : start + RING_MARGIN] for a in (q, k, v, positions)]
-            mixed, cache = attend_cached(chunk[0], chunk[1], chunk[2], chunk[3], cache, config)
+            mixed, cache = attend_cached(
+                chunk[0], chunk[1], chunk[2], chunk[3], cache, config, sinks
+            )
             results.append(mixed)
         return jnp.concatenate(results, 1), cache
     name, portable = _chosen(q, cache, config), functools.partial(xla.attend_cached, config=config)
     if name == "xla":
-        return portable(q, k, v, positions, cache)
+        return portable(q, k, v, positions, cache, sinks=sinks)
     fused = {_LOWERED_FOR[name]: functools.partial(_kernel(name).attend_cached, config=config)}
     return lax.platform_dependent(q, k, v, positions, cache, **fused, default=portable)
 

@@ -13,7 +13,13 @@ _UNSEEN = -1e30  # finite, so that a block with nothing visible gives no NaN
 
 
 def attend_cached(
-    q: Array, k: Array, v: Array, positions: Array, cache: LayerCache, config: Attention
+    q: Array,
+    k: Array,
+    v: Array,
+    positions: Array,
+    cache: LayerCache,
+    config: Attention,
+    sinks: Array | None = None,
 ) -> tuple[Array, LayerCache]:
     q, k, v = _by_kv_head(config.rope(q, positions), config.rope(k, positions), v, config)
     wraps, dtype = is_ring(cache, config), q.dtype
@@ -47,14 +53,22 @@ def attend_cached(
     )
     last = jnp.minimum(positions.max(), cache.slots - 1)
     zero = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = zero + _UNSEEN, zero, jnp.zeros(q.shape, jnp.float32)
+    peak, total = (_UNSEEN, 0) if sinks is None else (_by_head(sinks, config), 1)
+    start = zero + peak, zero + total, jnp.zeros(q.shape, jnp.float32)
     _, total, mixed = lax.fori_loop(
         first // SLOTS_PER_BLOCK, last // SLOTS_PER_BLOCK + 1, add_block, start
     )
     return _by_token(mixed / total).astype(dtype), cache
 
 
-def attend(q: Array, k: Array, v: Array, segments: Array | None, config: Attention) -> Array:
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array | None,
+    config: Attention,
+    sinks: Array | None = None,
+) -> Array:
     """Takes queries and keys after RoPE. The backward pass computes the scores again."""
     q, k, v = _by_kv_head(q, k, v, config)
     time = k.shape[2]
@@ -70,7 +84,11 @@ def attend(q: Array, k: Array, v: Array, segments: Array | None, config: Attenti
         scores = _masked(
             _products(lax.dynamic_slice_in_dim(q, start, count, 3), k), visible, config
         )
-        return _by_token(_mix(jax.nn.softmax(scores), v)).astype(v.dtype)
+        mixed = _mix(jax.nn.softmax(scores), v)
+        if sinks is not None:  # the share of the softmax that the sink leaves
+            total = jax.nn.logsumexp(scores, -1, keepdims=True)
+            mixed *= jax.nn.sigmoid(total - _by_head(sinks, config))
+        return _by_token(mixed).astype(v.dtype)
 
     if time == count:
         return queries_from(0)
@@ -82,6 +100,10 @@ def _by_kv_head(q: Array, k: Array, v: Array, config: Attention) -> tuple[Array,
     """Queries become [batch, kv_heads, group, time, dim]; the others have no group."""
     q, k, v = (a.swapaxes(1, 2) for a in (q, k, v))
     return q.reshape(len(q), config.kv_heads, -1, *q.shape[2:]), k, v
+
+
+def _by_head(sinks: Array, config: Attention) -> Array:
+    return sinks.astype(jnp.float32).reshape(1, config.kv_heads, -1, 1, 1)
 
 
 def _by_token(mixed: Array) -> Array:

@@ -1,6 +1,5 @@
 """The portable product: plain XLA operations, with at most one layer dense at a time."""
 
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax

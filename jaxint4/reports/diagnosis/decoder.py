@@ -25,8 +25,6 @@ _FEWEST_WINDOWS, _MOST_WINDOWS = 2, 8
 _WORK = 2**34  # parameters times windows: a large model reads less
 _BFLOAT16_ERROR = 2**-8  # the largest relative error of a cast to bfloat16
 
-_as_matrix = jax.jit(base.as_matrix)
-
 
 class DecoderTrials:
     """Tries each rounded layer alone in the float model."""
@@ -55,7 +53,7 @@ class DecoderTrials:
         for path, found in passes:
             if path in self._kernels:
                 ours = self._changed(path, theirs := network.kernel(path))
-                kl, channels = effects.estimate(*found, theirs, ours, self._tokens.shape[1])
+                kl, channels = effects.estimate(*found, theirs, ours, self._tokens.shape)
                 pair, fmt = (_as_matrix(ours), _as_matrix(theirs)), self._kernels[path].format
                 yield Estimate(path, fmt, *pair, float(kl), np.asarray(channels))
                 progress(done := done + 1, len(self._kernels))
@@ -75,7 +73,8 @@ class DecoderTrials:
         if self._original is None:
             return rounding.simulated(path, ours)
         rounding.check_float(path, theirs)
-        return rounding.unfolded(ours, _as_matrix(theirs)) if self._is_folded else ours
+        is_folded = self._is_folded and not ours.stack_shape
+        return rounding.unfolded(ours, _as_matrix(theirs)) if is_folded else ours
 
     def _check_origin(self, original: Model) -> None:
         """Checks early, on one layer and the embedding, that the model came from this original."""
@@ -88,6 +87,12 @@ class DecoderTrials:
                 "another version, and the figures would then count more than rounding.",
                 stacklevel=4,
             )
+
+
+@jax.jit
+def _as_matrix(weight: Any) -> jax.Array:
+    """Experts stand side by side, as more outputs."""
+    return base.as_matrix(weight).swapaxes(0, -2).reshape(weight.shape[-2], -1)
 
 
 def _norms_differ(model: Model, original: Model) -> bool:

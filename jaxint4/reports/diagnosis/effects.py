@@ -6,6 +6,7 @@ activations are huge, and in short windows its own errors would outweigh all the
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,8 +20,10 @@ from jaxint4.calibration.networks.base import as_matrix, rows
 from jaxint4.calibration.networks.decoder import Decoder
 from jaxint4.core.progress import Progress
 from jaxint4.models.decoder import Model
+from jaxint4.models.layers import Routed
 from jaxint4.models.names import kernel_path
 from jaxint4.ops.matmul.api import matmul
+from jaxint4.ops.matmul.ragged import ragged_matmul
 from jaxint4.reports.evaluation.scores import guesses
 
 _SPAN = 16  # tokens whose effects are added before squaring
@@ -30,26 +33,30 @@ def input_and_gradient(_: str, kernel: Any, x: Array, gradient: Array) -> tuple[
     return x, gradient
 
 
-@functools.partial(jax.jit, static_argnames="time")
+@functools.partial(jax.jit, static_argnames="shape")
 def estimate(
-    x: Array, gradient: Array, original: Any, other: Any, time: int
+    x: Any, gradient: Array, original: Any, other: Any, shape: tuple[int, int]
 ) -> tuple[Array, Array]:
     """Returns the KL from changing one layer, to second order, and the size of each input.
 
     The gradient's covariance in the logits is the KL's Hessian, so half the square of its product
-    with the change in a layer's outputs has that KL as its mean.
+    with the change in a layer's outputs has that KL as its mean. `shape` is that of the tokens.
     """
+    multiply: Any = functools.partial(matmul, out_dtype=jnp.float32)
+    tokens, count, time = jnp.arange(len(gradient)), math.prod(shape), shape[1]
+    if isinstance(x, Routed):
+        multiply = functools.partial(ragged_matmul, group_sizes=x.sizes, out_dtype=jnp.float32)
+        x, tokens = x.rows, x.tokens
     if getattr(other, "format", None) and other.format.activations:
         wide = x.astype(jnp.float32)
-        change = matmul(wide, other) - matmul(wide, original)
+        change = multiply(wide, other) - multiply(wide, original)
     else:
-        error = (as_matrix(other) - as_matrix(original)).astype(x.dtype)
-        change = jnp.matmul(x, error, preferred_element_type=jnp.float32)
-    effects = (change * gradient).sum(-1).reshape(-1, time)
+        change = multiply(x, (as_matrix(other) - as_matrix(original)).astype(x.dtype))
+    effects = jax.ops.segment_sum((change * gradient).sum(-1), tokens, count).reshape(-1, time)
     # Errors at nearby tokens add up through attention. Longer sums would add mostly noise.
     spans = jnp.pad(effects, ((0, 0), (0, -time % _SPAN))).reshape(-1, _SPAN).sum(-1)
-    later = x.reshape(-1, time, x.shape[1])[:, 1:].astype(jnp.float32)
-    return (spans**2).sum() / (2 * effects[:, 1:].size), jnp.sqrt((later**2).mean((0, 1)))
+    squares = (x.astype(jnp.float32) ** 2).mean(0, where=tokens[:, None] % time > 0)
+    return (spans**2).sum() / (2 * effects[:, 1:].size), jnp.sqrt(squares)
 
 
 def measure(

@@ -122,7 +122,7 @@ def _unfolded(weight: QuantizedArray, original: Array) -> tuple[Array, Array]:
 
 def simulated(name: str, weight: QuantizedArray) -> Array | QuantizedArray:
     """`rounded_again`, for a matrix whose products may round their inputs too."""
-    return _rounding_inputs_as(weight, rounded_again(name, weight), jnp.ones(weight.inputs))
+    return _rounding_inputs_as(weight, rounded_again(name, weight), jnp.ones(weight.shape[:-1]))
 
 
 def _rounding_inputs_as(
@@ -135,7 +135,7 @@ def _rounding_inputs_as(
     # Only a quantized weight rounds its inputs, so this one takes a grid too fine to matter.
     fine = Format("int8", 32, activations=fmt.activations, rotation=fmt.rotation)
     factors = factors if weight.smoothing is None else factors * weight.smoothing
-    return dataclasses.replace(quantize_array(matrix / factors[:, None], fine), smoothing=factors)
+    return dataclasses.replace(quantize_array(matrix / factors[..., None], fine), smoothing=factors)
 
 
 def rounded_again(name: str, weight: QuantizedArray) -> Array:

@@ -10,12 +10,13 @@ import numpy as np
 
 from jaxint4.core.arrays.lora import base_of
 from jaxint4.core.arrays.quantized import is_quantized
-from jaxint4.models.attention import SelfAttention
 from jaxint4.models.decoder import Model
-from jaxint4.models.names import EMBEDDING, HEAD
+from jaxint4.models.names import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, is_stack
+from jaxint4.models.stages.attention import SelfAttention
 from jaxint4.ops.attention import api as attention
 from jaxint4.ops.choice import Choice
 from jaxint4.ops.matmul.api import explain
+from jaxint4.ops.matmul.ragged import explain_ragged
 from jaxint4.reports.summary.budget import is_table
 from jaxint4.reports.summary.outline import once_per_shape
 
@@ -23,14 +24,27 @@ FLOAT = Choice("xla", "the weight is float, so the function's own code runs")
 _LOOKUP = Choice("lookup", "only the rows of the tokens are read")
 
 
-def in_model(matrices: Mapping[str, Any], dtype: np.dtype, rows: int) -> dict[str, Choice]:
+def in_model(matrices: Mapping[str, Any], model: Model, rows: int) -> dict[str, Choice]:
     """Returns each matrix's kernel in one step of decoding."""
     linear, head = (
-        once_per_shape(functools.partial(_explain, rows, dtype, transpose))
+        once_per_shape(functools.partial(_explain, rows, model.dtype, transpose))
         for transpose in (False, True)
     )
-    choices = {name: (head if is_table(name) else linear)(w) for name, w in matrices.items()}
-    return choices | ({EMBEDDING: _LOOKUP} if HEAD in matrices else {})
+    routed = rows * max(site.active for site in model.config.sites)
+
+    @once_per_shape
+    def experts(stack: Any) -> Choice:
+        x: Any = jax.ShapeDtypeStruct((routed, stack.shape[1]), model.dtype)
+        return explain_ragged(x, stack)
+
+    choices = {}
+    for name, weight in matrices.items():
+        if name.endswith("kernel"):
+            choices[name] = (experts if is_stack(name) else linear)(weight)
+        elif weight.ndim == 2 and not name.endswith("bias"):
+            choices[name] = head(weight)
+    lookups = [PER_LAYER_EMBEDDING, *[EMBEDDING] * (HEAD in matrices)]
+    return choices | {name: _LOOKUP for name in lookups if name in matrices}
 
 
 def in_attention(model: Model, rows: int, cache: str | None) -> tuple[Choice, ...]:

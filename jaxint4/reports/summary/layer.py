@@ -7,6 +7,7 @@ from typing import Any
 from jaxint4.core.arrays.lora import base_of, is_lora
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.trees.contractions import Usage
+from jaxint4.core.trees.quantizing import is_experts
 from jaxint4.ops.choice import Choice
 from jaxint4.reports.summary.bits import Bits, nbytes, weight_bits
 from jaxint4.reports.summary.budget import is_table
@@ -60,5 +61,7 @@ def _inputs(name: str, weight: Any, usage: Usage | None) -> int | None:
         return base.inputs
     if usage:
         return math.prod(base.shape[axis] for axis in usage.contracted)
-    is_kernel = name.rpartition("/")[2] in ("kernel", "") and len(base.shape) == 2
-    return base.shape[0] if is_kernel and math.prod(base.shape) else None
+    is_kernel = name.rpartition("/")[2] in ("kernel", "") and len(base.shape) == 2 + is_experts(
+        name
+    )
+    return base.shape[-2] if is_kernel and math.prod(base.shape) else None

@@ -1,0 +1,1 @@
+"""The mixers and feed-forward stages that families are built from."""
