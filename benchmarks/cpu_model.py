@@ -3,6 +3,7 @@
     taskset -c 0,1 python benchmarks/cpu_model.py [decode] [prompt] [context] [batch] [start] \\
         [memory] [--models 135M 360M 1.7B] [--peers PEERS/bin/python] [--llama-cpp CHECKOUT]
 
+A model is a size of SmolLM2, or a hub id.
 CHECKOUT is llama.cpp's source, with llama-batched-bench and llama-quantize in build/bin, built
 natively as Release. Its converter runs in the peers' environment, which then needs sentencepiece.
 `taskset` sets the cores for every contender. They take turns, and each one's best turn counts.
@@ -46,9 +47,10 @@ class Bench:
     """One model in each contender's files, which are made on first use and kept."""
 
     def __init__(self, size: str, options: argparse.Namespace) -> None:
-        self.size, self.options = size, options
+        name = size if "/" in size else f"HuggingFaceTB/SmolLM2-{size}"
+        self.size, self.options = name.rpartition("/")[2], options
         patterns = ["*.json", "model*.safetensors", "merges.txt"]
-        self.float = snapshot_download(f"HuggingFaceTB/SmolLM2-{size}", allow_patterns=patterns)
+        self.float = snapshot_download(name, allow_patterns=patterns)
         self._servers: dict[str, subprocess.Popen[str]] = {}
         self._load = functools.cache(j4.load)
 
@@ -135,7 +137,7 @@ class Bench:
             if re.search(options.only, name) and not name.startswith(missing)
         }
         laps = [{name: turn() for name, turn in turns.items()} for _ in range(options.turns)]
-        print(f"SmolLM2-{self.size}, {title}, on {CORES} core(s)")
+        print(f"{self.size}, {title}, on {CORES} core(s)")
         for name in turns:
             best = map(min, zip(*(lap[name] for lap in laps), strict=True))
             print(f"  {name:48}{unit(*best)}", flush=True)
@@ -250,7 +252,7 @@ def memory(bench: Bench) -> None:
     )
     took, held, peak = map(float, run(sys.executable, "-c", script, bench.float).split())
     print(
-        f"SmolLM2-{bench.size}, quantizing while loading: {took:.1f} s, "
+        f"{bench.size}, quantizing while loading: {took:.1f} s, "
         f"{held / 1e9:.2f} GB of weights, {peak / 1e9:.2f} GB at the peak"
     )
 

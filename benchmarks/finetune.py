@@ -58,9 +58,8 @@ class Peer:
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, patterns = options, ["*.json", "model*.safetensors"]
-        self.folder = snapshot_download(
-            f"HuggingFaceTB/SmolLM2-{options.model}", allow_patterns=patterns
-        )
+        hub_id = options.model if "/" in options.model else f"HuggingFaceTB/SmolLM2-{options.model}"
+        self.folder = snapshot_download(hub_id, allow_patterns=patterns)
         self.tokenizer, (name, *columns) = j4.load_tokenizer(self.folder), TASKS[options.task]
         examples = j4.read_examples(options.data / name, self.tokenizer, *columns)
         self.training, self.held_out = split(examples, HELD_OUT)
@@ -72,8 +71,8 @@ class Bench:
 
     def trained(self) -> Any:
         """Trains on first use, and keeps the result."""
-        o = self.options
-        if not (path := o.work / f"{o.model}-{o.task}-{o.format}-{o.steps}-{o.seed}").exists():
+        o, model = self.options, self.options.model.rpartition("/")[2]
+        if not (path := o.work / f"{model}-{o.task}-{o.format}-{o.steps}-{o.seed}").exists():
             model, start = self.untrained(), time.process_time()
             j4.save(j4.Trainer(model, OPTIMIZER).fit(self.batches), path)
             print(f"{o.steps} steps took {time.process_time() - start:.0f} s")
@@ -172,7 +171,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--peers", help="the Python of the peers' environment")
-    parser.add_argument("--model", default="135M")
+    parser.add_argument("--model", default="135M", help="a size of SmolLM2, or a hub id")
     parser.add_argument("--task", default="e2e", choices=TASKS)
     parser.add_argument("--format", default="NF4", choices=["NF4", "INT4"])
     parser.add_argument("--steps", type=int, default=60)

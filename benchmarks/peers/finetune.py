@@ -33,7 +33,12 @@ def load(folder: str, base: str, remat: bool) -> torch.nn.Module:
     if remat:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     torch.manual_seed(0)
-    return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    stacks = {name.rpartition(".")[2] for name, p in model.named_parameters() if p.ndim == 3}
+    targets = {"target_modules": "all-linear"}
+    if stacks:  # of experts, which bitsandbytes leaves in 16 bits
+        layers = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        targets = {"target_modules": layers, "target_parameters": sorted(stacks)}
+    return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, **targets))
 
 
 def start_from(model: torch.nn.Module, path: str) -> None:

@@ -24,6 +24,7 @@ SAMPLES = """
     ct-actorder-llama ct-asym-qwen3 ct-ignore-channel-qwen2 ct-sym-gemma3 ct-sym-llama
     gptq-v1-asym-actorder-qwen2 gptq-v1-asym-zero0-llama gptq-v1-perchannel-mistral
     gptq-v1-sym-llama gptq-v2-asym-qwen3 lora-plain lora-rslora-patterns
+    ct-int4-qwen3-moe lora-experts
 """.split()  # noqa: SIM905
 CT, BNB = "compressed-tensors", "bitsandbytes"
 UP, DOWN = "model.layers.1.mlp.up_proj", "model.layers.1.mlp.down_proj"

@@ -143,7 +143,7 @@ def summary(
             adapt = once_per_shape(lambda w: jax.eval_shape(lambda w: add_lora(w, rank), w))
             weights |= {name: adapt(w) for name, w in weights.items() if name.endswith("kernel")}
         memory = budget(weights, cache_of(model, context, batch, cache), optimizer)
-        choices = kernels.in_model(_matrices(weights), model.dtype, batch)
+        choices = kernels.in_model(_matrices(weights), model, batch)
         return _summary(weights, choices, {}, memory, kernels.in_attention(model, batch, cache))
 
 
