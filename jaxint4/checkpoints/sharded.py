@@ -47,9 +47,7 @@ def read_floats(
     name, step = names.tensor(path), -1 if names.is_transposed(path) else 1
     if is_stack(path) and path.endswith("kernel"):
         axes = (0, 1)[::step]
-        return Matrices(
-            tensors.shape(name)[0], lambda at: tensors.mapped(name)[at].copy().transpose(axes)
-        )
+        return Matrices(tensors.shape(name)[0], lambda at: tensors.read(name, at).transpose(axes))
     if not mesh:
         return tensors[name] if step == 1 else tensors[name].T
     shape = tensors.shape(name)[::step]

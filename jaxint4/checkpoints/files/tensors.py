@@ -69,10 +69,14 @@ class Tensors:
         return self._entries[name].type_name
 
     def __getitem__(self, name: str) -> np.ndarray:
+        return self.read(name)
+
+    def read(self, name: str, index: int | None = None) -> np.ndarray:
+        """Reads a tensor, or only one index of its first axis."""
         path, start, shape, _ = self._entries[name]
-        tensor = aligned_empty(shape, self.dtype(name))
+        tensor = aligned_empty(shape if index is None else shape[1:], self.dtype(name))
         with path.open("rb") as file:
-            file.seek(start)
+            file.seek(start + (index or 0) * tensor.nbytes)
             if file.readinto(memory_of(tensor)) != tensor.nbytes:
                 raise ValueError(f"{path} was truncated while it was being read.")
         return tensor
