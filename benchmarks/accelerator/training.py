@@ -11,13 +11,16 @@ import jaxint4 as j4
 from benchmarks.accelerator.model import LLAMA_8B, random_model
 from jaxint4.models.config import Config
 
-STEPS = 6
+STEPS = 10
 
 
-def prepare(tokens: int, config: Config = LLAMA_8B) -> Callable[[], dict[str, float]]:
-    """Trains at once, since the first step's compiling is one of the figures."""
-    model = j4.add_lora(random_model(j4.NF4, config))
-    trainer = j4.Trainer(model, optax.adamw(2e-4), progress=False)
+def prepare(job: tuple[int, bool], config: Config = LLAMA_8B) -> Callable[[], dict[str, float]]:
+    """Takes a count of tokens, and whether to recompute activations.
+
+    It trains at once, since the first step's compiling is one of the figures.
+    """
+    (tokens, remat), model = job, j4.add_lora(random_model(j4.NF4, config))
+    trainer = j4.Trainer(model, optax.adamw(2e-4), remat=remat, progress=False)
     trainer.fit(list(np.random.default_rng(0).integers(config.vocab, size=(STEPS, 1, tokens))))
     first, *rest = (record["seconds"] for record in trainer.history if "seconds" in record)
     result = {

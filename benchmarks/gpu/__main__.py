@@ -55,9 +55,14 @@ def time_model(_: argparse.Namespace) -> Iterator[str]:
         yield f"- {name}: {result}"
 
 
-def time_training(_: argparse.Namespace) -> Iterator[str]:
-    for tokens, result in workers.measure_all(training.prepare, [2048]):
-        yield f"- {tokens} tokens: {result}"
+def time_training(args: argparse.Namespace) -> Iterator[str]:
+    for remat in (True, False):
+        for _, result in workers.measure_all(training.prepare, [(2048, remat)]):
+            yield f"- jaxint4, remat={remat}: {result}"
+    if args.peers_python:
+        script = pathlib.Path(__file__).with_name("peer_training.py")
+        found = subprocess.check_output([args.peers_python, str(script), "2048"], text=True)
+        yield from (f"- PEFT: {line}" for line in found.splitlines())
 
 
 STAGES = {

@@ -32,7 +32,7 @@ def lines(title: str, args: argparse.Namespace) -> Iterator[str]:
     if "model" in args.stages:
         yield from (f"- {name}: {model.prepare(name)()}" for name in cases.FORMATS)
     if "train" in args.stages:
-        yield f"- training on 2048 tokens: {training.prepare(2048)()}"
+        yield f"- training on 2048 tokens: {training.prepare((2048, True))()}"
 
 
 def time_products(shapes: list[str]) -> Iterator[dict[str, Any]]:

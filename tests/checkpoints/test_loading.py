@@ -160,3 +160,11 @@ def test_every_file_of_the_tokenizer_travels_but_no_local_path(make_checkpoint, 
         j4.save(j4.load(folder), folder := tmp_path / layout, layout)
         assert [(folder / name).read_text() for name in names] == list(names)
         assert "someone" not in (folder / "config.json").read_text()
+
+
+def test_a_multimodal_checkpoint_gives_its_text_model_and_says_what_it_left(samples, tmp_path):
+    with pytest.warns(UserWarning, match="no use for the tensors in visual, mtp"):
+        model = j4.load(samples / "float-qwen3_5")
+    j4.save(model, tmp_path, "dense")
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "qwen3_5_text"
+    np.testing.assert_array_equal(j4.load(tmp_path)([[5, 6]]), model([[5, 6]]))

@@ -170,3 +170,14 @@ def test_a_kernel_that_the_trace_misses_is_named():
         j4.quantize(tree, fn=fn, args=(jnp.ones(16),))
         j4.quantize(tree, fn=fn, args=(jnp.ones(16),), skip="scaled")
     assert [warning.filename for warning in seen] == [__file__]
+
+
+def test_a_weight_that_packing_would_enlarge_stays_float_unless_it_is_named():
+    tree = {
+        name: {"kernel": jnp.ones((1024, n), jnp.bfloat16)}
+        for name, n in (("router", 8), ("up", 64))
+    }
+    found = j4.quantize(tree)
+    assert found["router"]["kernel"] is tree["router"]["kernel"]
+    assert isinstance(found["up"]["kernel"], j4.QuantizedArray)
+    assert isinstance(j4.quantize(tree, include="router")["router"]["kernel"], j4.QuantizedArray)

@@ -19,10 +19,12 @@ from jaxint4.calibration.recipes import Recipe
 from jaxint4.calibration.sweep import sweep
 from jaxint4.checkpoints.files import checksums
 from jaxint4.core.arrays.quantized import Split
+from jaxint4.generation.prefill import prefill
 from jaxint4.ops.attention import dispatch as attention
 from jaxint4.ops.attention import gpu as gpu_attention
 from jaxint4.train.loss import next_token_loss
 from tests.devices.models import FORMAT, TOKENS, assert_close, assert_same, wide_checkpoint
+from tests.models.family_cases import write
 
 pytestmark = pytest.mark.filterwarnings("error::jaxint4.SlowPathWarning")
 
@@ -238,3 +240,23 @@ def test_an_8_bit_cache_and_uneven_prompts_on_a_mesh(single, tokenizer):
         j4.generate(m, tokenizer, prompts, 4, cache="int8", chat=False) for m in (model, single)
     ]
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "deepseek_v3", "lfm2", "phi3"]
+)
+@pytest.mark.filterwarnings("ignore:.*does not divide", "ignore:.*takes sinks")
+def test_other_families_decode_and_train_as_on_one_device(family, tmp_path):
+    tokens = np.arange(32).reshape(2, 16)
+
+    def results(mesh):
+        model = j4.load(write(family, tmp_path), format=FORMAT, mesh=mesh)
+        trainable, frozen = j4.partition(j4.add_lora(model, compute_dtype=jnp.float32))
+        gradient = jax.grad(lambda t: next_token_loss(j4.combine(t, frozen), tokens)[0])(trainable)
+        last, _ = prefill(model, tokens, model.empty_cache(2, 128))
+        return model, jax.tree.leaves((last, gradient))
+
+    (model, found), (_, wanted) = results(j4.make_mesh(2, 2)), results(None)
+    assert_close(found, wanted)
+    for name, stack in model.layers[1].kernels.items():
+        assert not name.startswith("experts") or share_on_a_device(stack) == 0.5
