@@ -92,8 +92,8 @@ def speed(bench: Bench) -> None:
     """Contenders take turns at the same steps. The first compiles, and does not count."""
     peers = {
         f"PEFT, {base}, {batching}": Peer(bench, base, batching, "plain")
-        for base in ("nf4", "dense")
-        for batching in ("padded", "packed")
+        for base in bench.options.bases
+        for batching in bench.options.batchings
     }
     rates: dict[str, list[float]] = {name: [] for name in ("jaxint4", *peers)}
 
@@ -177,6 +177,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0, help="for the adapters' start")
     parser.add_argument("--merges", nargs="+", choices=MERGES, default=MERGES)
+    parser.add_argument("--bases", nargs="+", default=["nf4", "dense"], help="PEFT's, for speed")
+    parser.add_argument("--batchings", nargs="+", default=["padded", "packed"])
     parser.add_argument("--turns", type=int, default=5, help="steps timed for speed")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "jaxint4-tuned"))
     options = parser.parse_args()

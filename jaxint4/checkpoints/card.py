@@ -17,6 +17,7 @@ from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.models.decoder import Model
 from jaxint4.models.files import parse_json
+from jaxint4.models.names import TABLES
 
 NAMES = "README.md", "jaxint4-card.md"  # the second is used if the user wrote the first
 SMOOTHED = ", smoothed"  # after a method's name
@@ -61,7 +62,9 @@ def render(card: Card, model: Model, layout: str, notes: Sequence[str] = ()) -> 
     base = card.base if is_hub_id or not card.base else Path(card.base).absolute().name
     quality = {name: float(value) for name, value in card.quality.items()}
     formats = collections.Counter(
-        _describe(leaf.value) for leaf in named_leaves(model.layers) if leaf.value.ndim == 2
+        _describe(leaf.value)
+        for leaf in named_leaves(model.layers)
+        if leaf.names[0].endswith(("kernel", *TABLES))
     )
     library = {"native": "jaxint4", "peft": "peft"}.get(layout, "transformers")
     lines = [

@@ -107,8 +107,9 @@ def _write_peft(model: Model, staging: Path, folder: Path, base: Source | None) 
     peft.adapters_of(model)
     if base is None:
         bare = without_lora(model)
-        holders = list(packed.holders(bare)) or ["dense"]
-        layout = "compressed-tensors" if "compressed-tensors" in holders else holders[0]
+        # PEFT adapts a stack of experts only as floats.
+        holders = [] if model.config.has_experts else list(packed.holders(bare))
+        layout = "compressed-tensors" if "compressed-tensors" in holders else [*holders, "dense"][0]
         (staging / peft.BASE).mkdir()
         notes = _write(bare, staging / peft.BASE, layout)
         fmt = bases.kernel_format(model)

@@ -45,6 +45,10 @@ class Config:
         return [site for block in self.blocks for stage in block for site in stage.sites()]
 
     @property
+    def has_experts(self) -> bool:
+        return any(site.experts for site in self.sites)
+
+    @functools.cached_property
     def is_recurrent(self) -> bool:
         return any(stage.is_recurrent for block in self.blocks for stage in block)
 

@@ -62,8 +62,10 @@ def test_diagnosis_finds_a_damaged_stack_and_tuning_runs_on_stacks(model):
     stack = rounded.layers[1].experts_down_proj.kernel
     spoilt = dataclasses.replace(stack, scales=stack.scales * 1.6)
     blocks = rounded.layers[0], rounded.layers[1].with_kernels({"experts_down_proj": spoilt})
-    worst = j4.diagnose(rounded.with_blocks(blocks), model, tokens=TOKENS).layers[0]
-    assert worst.name == "layers/1/experts_down_proj/kernel"
+    layers = j4.diagnose(rounded.with_blocks(blocks), model, tokens=TOKENS).layers
+    worst, *others = (layer for layer in layers if "experts" in layer.name)
+    assert worst.name == "layers/1/experts_down_proj/kernel" and worst.effect > 3 * others[0].effect
+    assert worst.estimate == pytest.approx(worst.measured, rel=0.5)
 
     tuned = j4.Trainer(j4.add_lora(rounded, 4), optax.adam(4e-3)).fit([TOKENS] * 8)
     merged = j4.merge_lora(tuned, TOKENS, report=None).layers[1].experts_down_proj.kernel

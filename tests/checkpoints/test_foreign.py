@@ -15,9 +15,11 @@ import jaxint4 as j4
 from jaxint4.checkpoints.files import tensors
 from jaxint4.checkpoints.foreign import bitsandbytes, settings
 from jaxint4.checkpoints.foreign.formats import fixes_scales, format_for, format_for_merge
+from jaxint4.checkpoints.stacks import stored_weights
 from jaxint4.core.arrays.quantized import is_quantized
 from jaxint4.core.trees.leaves import map_weights, named_leaves
 from jaxint4.models.names import Names
+from tests.models import family_cases
 
 SAMPLES = """
     awq-gemm-llama awq-gemm-qwen2 bnb-fp4-mistral bnb-nf4-double-qwen3 bnb-nf4-llama
@@ -124,9 +126,7 @@ def test_samples_give_their_tools_logits(samples, name):
     expected, layer = load_file(path), safetensors.safe_open(path, "numpy").metadata()["layer"]
     np.testing.assert_allclose(model(expected["input_ids"]), expected["logits"], atol=1e-3)
     (weight,) = (
-        x.value
-        for x in named_leaves(model)
-        if x.value.ndim == 2 and Names().module(x.names[0]) == layer
+        x for path, x in stored_weights(model) if x.ndim == 2 and Names().module(path) == layer
     )
     np.testing.assert_allclose(j4.dequantize(weight, jnp.float32).T, expected["weight"], atol=1e-6)
 
@@ -390,7 +390,7 @@ def test_a_card_is_replaced_only_while_it_is_ours(float_model, tmp_path):
 @pytest.mark.parametrize("name", [name for name in SAMPLES if "lora" not in name])
 def test_merging_a_zero_adapter_changes_no_weight(samples, name):
     base = j4.load(samples / name)
-    merged = j4.merge_lora(j4.add_lora(base, 1, layers="0/up_proj"), method="nearest", report=None)
+    merged = j4.merge_lora(j4.add_lora(base, 1, layers="0/*up_proj"), method="nearest", report=None)
     before, after = (x.layers[0].up_proj.kernel.dequantize("float32") for x in (base, merged))
     np.testing.assert_array_equal(after, before)
 
@@ -399,3 +399,24 @@ def test_symmetric_awq_as_gptqmodel_writes_it(float_model, tmp_path):
     j4.save(model := j4.quantize(float_model, SYMMETRIC), tmp_path, "awq")
     edit(tmp_path, {"zero_point": False})
     np.testing.assert_allclose(j4.load(tmp_path)([[1, 5]]), model([[1, 5]]), atol=1e-4)
+
+
+def test_experts_are_exported_only_as_transformers_can_read_them(tmp_path):
+    model = j4.load(family_cases.write("qwen3_moe", tmp_path))
+    assert format_for(CT, model.config, j4.INT4) == SYMMETRIC
+    partly = j4.quantize(model, SYMMETRIC, skip="experts_down_proj")
+    mixed = j4.quantize(partly, j4.Format("int8", 32, symmetric=True))
+    refused = {
+        "symmetric": j4.quantize(model, ASYMMETRIC),
+        "every expert": partly,
+        "one format": mixed,
+    }
+    for cause, one in refused.items():
+        with pytest.raises(ValueError, match=cause):
+            j4.save(one, tmp_path / "out", CT)
+    j4.save(rounded := j4.quantize(model, SYMMETRIC), tmp_path / "out", CT)
+    up = np.float32(rounded.layers[1].experts_gate_up_proj.kernel.dequantize())[3, :, 32:].T
+    np.testing.assert_array_equal(
+        decode(tmp_path / "out", "model.layers.1.mlp.experts.3.up_proj"), up
+    )
+    assert "group 32 in 13 layers" in (tmp_path / "out/README.md").read_text()

@@ -61,7 +61,7 @@ def check_generation(model):
 
 def check_exports(model, adapted, folder):
     layouts = ["native", "dense"]
-    layouts += [] if why_no_experts("gptq", model.config) else ["compressed-tensors"]
+    layouts += [] if why_no_experts("gptq", model.config) else ["gptq"]
     for layout in [*layouts, "peft"]:
         saved = adapted if layout == "peft" else model
         j4.save(saved, folder / layout, layout)

@@ -51,6 +51,12 @@ def test_unused_matrices_are_not_read_and_bad_sizes_stay_in_bounds():
     np.testing.assert_allclose(found, reference(x, stack, [2, 0, 4]), atol=2e-4)
 
 
+def test_sizes_may_be_too_narrow_a_type_to_hold_their_sum():
+    x, stack, sizes = operands(j4.INT4, [100, 100, 100])
+    found = j4.ragged_matmul(x, stack, sizes.astype(jnp.uint8))
+    np.testing.assert_allclose(found, reference(x, stack, sizes), atol=2e-4)
+
+
 def test_each_matrix_has_its_own_smoothing_and_rounds_its_inputs_as_matmul_does():
     x, stack, sizes = operands(j4.Format(activations="int8"), [3, 4])
     stack = dataclasses.replace(stack, smoothing=jnp.linspace(0.5, 2, 400).reshape(2, 200))

@@ -14,7 +14,7 @@ from jaxint4.core.paths import Patterns, select
 from jaxint4.core.trees.leaves import named_leaves
 from jaxint4.models.config import Config
 from jaxint4.models.decoder import Model, weight_shapes
-from jaxint4.models.names import TABLES, expert_paths, is_stack
+from jaxint4.models.names import TABLES, is_stack
 
 
 def format_for(
@@ -39,8 +39,8 @@ def format_for(
     skipped = select(dict.fromkeys([*shapes, *TABLES]), skip)
     if obstacle := packed.why_no_experts(layout, config):
         raise ValueError(f"The {layout} layout cannot hold this model: {obstacle}.")
-    for stack in [path for path in skipped if is_stack(path)]:
-        skipped |= {x for at in range(shapes[stack][0]) for x in expert_paths(stack, at)}
+    if stacks := sorted(filter(is_stack, skipped)):
+        raise ValueError(f"The {layout} layout needs every expert quantized, so {stacks[0]} too.")
     shapes, module_name = split_shapes(shapes), config.names.module
     kernels = [path for path in shapes if path.endswith("kernel")]
     bits = {module_name(path): 16 if path in skipped else 4 for path in kernels}
@@ -64,7 +64,10 @@ def format_for(
     if target.levels:
         fitted = Format(grid, size, table=target.levels[grid])
     else:
-        fitted = Format(grid, size, fmt.symmetric or grid not in target.asymmetric)
+        needs_symmetry = config.has_experts and layout == "compressed-tensors"
+        fitted = Format(
+            grid, size, fmt.symmetric or grid not in target.asymmetric or needs_symmetry
+        )
     accepted = {"grid": target.grids, "group_size": [size or -1 for size in sizes]}
     for field in insist:
         if (taken := getattr(fitted, field)) != (value := getattr(fmt, field)):

@@ -15,7 +15,7 @@ from jaxint4.checkpoints.checks import check_finite
 from jaxint4.checkpoints.files.source import Source
 from jaxint4.checkpoints.files.tensors import FLOATS, Tensors
 from jaxint4.checkpoints.foreign import awq, bitsandbytes, compressed, gptq
-from jaxint4.checkpoints.foreign.layout import Export, Matrix, Stored, fused_name
+from jaxint4.checkpoints.foreign.layout import Export, Matrix, Stored, fused_name, is_symmetric
 from jaxint4.checkpoints.foreign.settings import Settings
 from jaxint4.checkpoints.native.containers import Shapes
 from jaxint4.checkpoints.native.store import DTYPES
@@ -215,17 +215,28 @@ def _plan(model: Model, layout: str) -> Export:
             )
     kernels = [names.module(path) for path in weights if path not in TABLES]
     floats = [module for module in kernels if module not in layers]
+    if model.config.has_experts:
+        _check_experts(layout, layers, floats)
     export = LAYOUTS[layout].plan(layers, [*floats, HEAD], dense.float_type(model))
     bits = {module: layers[module].format.bits if module in layers else 16 for module in kernels}
     return export._replace(cautions=export.cautions + fusion_cautions(layout, bits))
 
 
+def _check_experts(layout: str, layers: dict[str, Any], floats: list[str]) -> None:
+    """transformers unpacks all experts by one scheme, and gives wrong weights if they differ."""
+    if unpacked := [module for module in floats if ".experts." in module]:
+        raise ValueError(f"{unpacked[0]} is float, and other tools need every expert quantized")
+    if len({weight.format for weight in layers.values()}) > 1:
+        raise ValueError("other tools need one format throughout a model with experts")
+    if layout == "compressed-tensors" and not is_symmetric(layers.values()):
+        raise ValueError("other tools take its experts only if they are symmetric")
+
+
 def why_no_experts(layout: str, config: Config) -> str | None:
     """These layouts hold linear modules, so each expert's matrices must be such modules."""
-    has_experts = any(site.experts for site in config.sites)
-    if has_experts and layout == "bitsandbytes":
+    if config.has_experts and layout == "bitsandbytes":
         return "transformers loads no experts through bitsandbytes"
-    if has_experts and config.names.stacks != "split":
+    if config.has_experts and config.names.stacks != "split":
         return f"a {config.family} model's files hold each layer's experts as one tensor"
     return None
 

@@ -150,7 +150,7 @@ def _is_target(settings: Settings, path: str, names: Names) -> bool:
             return is_linear(module) if is_all else settings.matches(rf"(?:{pattern})\Z", module)
         return f".{module}".endswith(tuple(f".{name}" for name in settings.names(key)))
 
-    if is_parameter(path):
+    if is_parameter(path, names):
         return among("target_parameters")
     if among("exclude_modules") or not among("target_modules"):
         return False
@@ -202,15 +202,14 @@ def write(model: Model, folder: Path, base: Base) -> None:
     write_file(folder / WEIGHTS, tensors, {_RECORD: json.dumps(base.to_json())})
 
     targets = {target_name(path, names): lora for path, lora in adapters.items()}
-    parameters = [target_name(path, names) for path in adapters if is_parameter(path)]
+    parameters = [target_name(path, names) for path in adapters if is_parameter(path, names)]
     ranks = {name: lora.rank for name, lora in targets.items()}
     alphas = {name: _int_if_whole(lora.scale * lora.rank) for name, lora in targets.items()}
     rank, alpha = (collections.Counter(x.values()).most_common(1)[0][0] for x in (ranks, alphas))
     modules = [name for name in targets if name not in parameters]
     short = collections.Counter(module.rpartition(".")[2] for module in modules)
     # PEFT would take a short name such as "up_proj" for the experts too.
-    has_experts = any(site.experts for site in model.config.sites)
-    in_every_layer = set(short.values()) == {len(model.layers)} and not has_experts
+    in_every_layer = set(short.values()) == {len(model.layers)} and not model.config.has_experts
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

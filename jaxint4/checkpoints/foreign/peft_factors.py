@@ -10,16 +10,16 @@ from jaxint4.models.stages.experts import DOWN, GATE_UP, ROUTER
 PREFIX = "base_model.model."
 
 
-def is_parameter(path: str) -> bool:
+def is_parameter(path: str, names: Names) -> bool:
     """Whether PEFT adapts it through `target_parameters`, since it is no linear module's weight."""
-    return is_stack(path) or path.endswith(ROUTER)
+    return is_stack(path) or (path.endswith(ROUTER) and not names.module(path).endswith("proj"))
 
 
 def target_name(path: str, names: Names) -> str:
     """The name of the module, or of the parameter, once transformers has loaded the model."""
     if is_stack(path):
         return f"{_owner(path, names)}.{place_of(path)[1].removeprefix('experts_')}"
-    return _owner(path, names) + ".weight" * is_parameter(path)
+    return _owner(path, names) + ".weight" * is_parameter(path, names)
 
 
 def factor_names(path: str, names: Names, adapted: Collection[str]) -> list[str]:

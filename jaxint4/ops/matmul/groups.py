@@ -64,7 +64,8 @@ class Blocks(NamedTuple):
 
 def edges_of(sizes: Array, rows: int) -> Array:
     """Kernels trust the edges, so any sizes must give edges that are in order and in range."""
-    sizes = sizes.clip(0, rows).astype(jnp.int32)
+    wide = sizes.astype(jnp.int32) if sizes.dtype.itemsize < 4 else sizes
+    sizes = wide.clip(0, rows).astype(jnp.int32)
     return jnp.cumulative_sum(sizes, include_initial=True, dtype=jnp.int32).clip(0, rows)
 
 

@@ -29,8 +29,9 @@ from jaxint4.reports.evaluation.scores import guesses
 _SPAN = 16  # tokens whose effects are added before squaring
 
 
-def input_and_gradient(_: str, kernel: Any, x: Array, gradient: Array) -> tuple[Array, Array]:
-    return x, gradient
+def input_and_gradient(_: str, kernel: Any, x: Any, gradient: Array) -> tuple[Any, Array]:
+    """These leave as gradients, which must be floats."""
+    return jax.tree.map(lambda a: a.astype(jnp.float32) if a.dtype.kind == "i" else a, x), gradient
 
 
 @functools.partial(jax.jit, static_argnames="shape")
@@ -45,8 +46,8 @@ def estimate(
     multiply: Any = functools.partial(matmul, out_dtype=jnp.float32)
     tokens, count, time = jnp.arange(len(gradient)), math.prod(shape), shape[1]
     if isinstance(x, Routed):
-        multiply = functools.partial(ragged_matmul, group_sizes=x.sizes, out_dtype=jnp.float32)
-        x, tokens = x.rows, x.tokens
+        x, sizes, tokens = x.rows, x.sizes.astype(jnp.int32), x.tokens.astype(jnp.int32)
+        multiply = functools.partial(ragged_matmul, group_sizes=sizes, out_dtype=jnp.float32)
     if getattr(other, "format", None) and other.format.activations:
         wide = x.astype(jnp.float32)
         change = multiply(wide, other) - multiply(wide, original)
