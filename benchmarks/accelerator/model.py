@@ -15,6 +15,7 @@ from jaxint4.generation.decoding import decode
 from jaxint4.generation.sampling import Sampler
 from jaxint4.models.config import Config
 from jaxint4.models.decoder import build_model
+from jaxint4.models.families import parse_config
 from jaxint4.models.stages.attention import SelfAttention
 from jaxint4.models.stages.mlp import GatedMLP
 from jaxint4.ops.attention.config import Attention
@@ -25,12 +26,23 @@ BLOCK = (
     GatedMLP(hidden=4096, intermediate=14336),
 )
 LLAMA_8B = Config("llama", vocab=128256, context=8192, blocks=(BLOCK,) * 32)
+QWEN3_30B = parse_config(
+    {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "head_dim": 128,
+        "norm_topk_prob": True,
+    }
+)
 PROMPT, STEPS = 128, 256
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def random_weight(seed: int, shape: tuple[int, ...], fmt: j4.Format | None) -> Any:
-    dense = jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) / math.sqrt(shape[0])
+    dense = jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) / math.sqrt(shape[-2])
     return j4.quantize(dense, fmt) if fmt else dense
 
 
@@ -46,11 +58,22 @@ def random_model(fmt: j4.Format | None, config: Config = LLAMA_8B) -> j4.Model:
 
 
 def prepare(name: str) -> Callable[[], dict[str, float]]:
-    model = random_model(FORMATS.get(name))
+    model = (
+        random_model(j4.INT4, QWEN3_30B) if name == "experts" else random_model(FORMATS.get(name))
+    )
     measure(model)  # compiles
     return lambda: sorted((measure(model) for _ in range(3)), key=lambda run: run["gb_per_second"])[
         1
     ]
+
+
+def bytes_per_token(model: j4.Model) -> float:
+    """The weights that one token reads: of the experts, only those that it is sent to."""
+    read = sum(leaf.nbytes for leaf in jax.tree.leaves((model.layers, model.head)))
+    for block in model.layers:
+        for site in (site for _, site in block.sites if site.experts):
+            read -= block.kernels[site.layers[0]].nbytes * (1 - site.active / site.experts)
+    return read
 
 
 def measure(model: j4.Model) -> dict[str, float]:
@@ -59,5 +82,5 @@ def measure(model: j4.Model) -> dict[str, float]:
     next(tokens), next(tokens)
     start = time.perf_counter()
     rate = sum(1 for _ in tokens) / (time.perf_counter() - start)
-    read = sum(leaf.nbytes for leaf in jax.tree.leaves((model.layers, model.head)))
+    read = bytes_per_token(model)
     return {"tokens_per_second": round(rate, 1), "gb_per_second": round(rate * read / 1e9)}

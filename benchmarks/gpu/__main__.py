@@ -51,7 +51,7 @@ def time_peers(cases: list[Case], python: str) -> Iterator[dict[str, Any]]:
 
 
 def time_model(_: argparse.Namespace) -> Iterator[str]:
-    for name, result in workers.measure_all(model.prepare, [*FORMATS, "bfloat16"]):
+    for name, result in workers.measure_all(model.prepare, [*FORMATS, "bfloat16", "experts"]):
         yield f"- {name}: {result}"
 
 

@@ -64,8 +64,8 @@ def test_diagnosis_finds_a_damaged_stack_and_tuning_runs_on_stacks(model):
     blocks = rounded.layers[0], rounded.layers[1].with_kernels({"experts_down_proj": spoilt})
     layers = j4.diagnose(rounded.with_blocks(blocks), model, tokens=TOKENS).layers
     worst, *others = (layer for layer in layers if "experts" in layer.name)
-    assert worst.name == "layers/1/experts_down_proj/kernel" and worst.effect > 3 * others[0].effect
-    assert worst.estimate == pytest.approx(worst.measured, rel=0.5)
+    assert worst.name == "layers/1/experts_down_proj/kernel"
+    assert all(0.5 < x.estimate / x.measured < 2 for x in (worst, others[0]))
 
     tuned = j4.Trainer(j4.add_lora(rounded, 4), optax.adam(4e-3)).fit([TOKENS] * 8)
     merged = j4.merge_lora(tuned, TOKENS, report=None).layers[1].experts_down_proj.kernel

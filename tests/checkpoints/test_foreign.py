@@ -126,9 +126,11 @@ def test_samples_give_their_tools_logits(samples, name):
     expected, layer = load_file(path), safetensors.safe_open(path, "numpy").metadata()["layer"]
     np.testing.assert_allclose(model(expected["input_ids"]), expected["logits"], atol=1e-3)
     (weight,) = (
-        x for path, x in stored_weights(model) if x.ndim == 2 and Names().module(path) == layer
+        x
+        for path, x in stored_weights(j4.dequantize(model, jnp.float32))
+        if x.ndim == 2 and Names().module(path) == layer
     )
-    np.testing.assert_allclose(j4.dequantize(weight, jnp.float32).T, expected["weight"], atol=1e-6)
+    np.testing.assert_allclose(weight.T, expected["weight"], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -391,8 +393,8 @@ def test_a_card_is_replaced_only_while_it_is_ours(float_model, tmp_path):
 def test_merging_a_zero_adapter_changes_no_weight(samples, name):
     base = j4.load(samples / name)
     merged = j4.merge_lora(j4.add_lora(base, 1, layers="0/*up_proj"), method="nearest", report=None)
-    before, after = (x.layers[0].up_proj.kernel.dequantize("float32") for x in (base, merged))
-    np.testing.assert_array_equal(after, before)
+    before, after = (j4.dequantize(x.layers[0].kernels, "float32") for x in (base, merged))
+    jax.tree.map(np.testing.assert_array_equal, after, before)
 
 
 def test_symmetric_awq_as_gptqmodel_writes_it(float_model, tmp_path):
