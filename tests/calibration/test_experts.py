@@ -3,12 +3,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import jaxint4 as j4
 from jaxint4.calibration.networks import experts
+from jaxint4.calibration.networks.decoder import Decoder
 from jaxint4.calibration.solver.gptq import solve
+from jaxint4.calibration.tuning import tune
 from tests.models.family_cases import write
 
 TOKENS = np.random.default_rng(0).integers(259, size=(8, 64))
@@ -57,7 +58,7 @@ def test_other_methods_beat_rounding(model, options):
 
 
 @pytest.mark.slow
-def test_diagnosis_finds_a_damaged_stack_and_tuning_runs_on_stacks(model):
+def test_diagnosis_finds_a_damaged_stack_and_tuning_repairs_it(model):
     rounded = j4.quantize(model)
     stack = rounded.layers[1].experts_down_proj.kernel
     spoilt = dataclasses.replace(stack, scales=stack.scales * 1.6)
@@ -67,6 +68,6 @@ def test_diagnosis_finds_a_damaged_stack_and_tuning_runs_on_stacks(model):
     assert worst.name == "layers/1/experts_down_proj/kernel"
     assert all(0.5 < x.estimate / x.measured < 2 for x in (worst, others[0]))
 
-    tuned = j4.Trainer(j4.add_lora(rounded, 4), optax.adam(4e-3)).fit([TOKENS] * 8)
-    merged = j4.merge_lora(tuned, TOKENS, report=None).layers[1].experts_down_proj.kernel
-    assert not np.array_equal(merged.scales, stack.scales)
+    student, teacher = Decoder(rounded.with_blocks(blocks)), Decoder(rounded)
+    tuned = tune(student, teacher, TOKENS, 0.05, lambda *_: None).tree.layers[1]
+    assert np.median(np.float32(tuned.experts_down_proj.kernel.scales / spoilt.scales)) < 0.95
