@@ -90,13 +90,12 @@ def map_chosen(
 
     wanted = _choose(leaves, skip, include, traced)
     chosen = contracted_axes(wanted, axes, traced)
-    named = as_patterns(include, "include")
-    enlarged = [
-        name
-        for name, weight in ((leaf.names[0], leaf.value) for leaf in wanted)
-        if _is_enlarged(weight, *chosen[name], fmt) and not any(matches(name, x) for x in named)
-    ]
-    if len(enlarged) < len(chosen):
+    globs = as_patterns(include, "include")
+    unnamed = {
+        x.names[0]: x.value for x in wanted if not any(matches(x.names[0], g) for g in globs)
+    }
+    enlarged = {name for name in unnamed if _is_enlarged(unnamed[name], *chosen[name], fmt)}
+    if len(enlarged) < len(unnamed):
         chosen = {name: found for name, found in chosen.items() if name not in enlarged}
 
     def visit(name: str, value: Any) -> Any:
