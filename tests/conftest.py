@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import tempfile
@@ -149,6 +150,10 @@ def pytest_runtest_setup(item):
     """Most tests spend their time in LLVM. Only those of arithmetic need its optimized code."""
     import jax
 
+    # Compiled programs take memory maps, and Linux gives a process 65,530.
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
     if "JAX_DISABLE_MOST_OPTIMIZATIONS" not in os.environ:
         is_arithmetic = item.path.parent.name in ("attention", "core", "gpu", "ops", "tpu")
         optimized = is_arithmetic and item.path.name != "test_interpreted.py"

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import types
+import warnings
 import zlib
 
 import jax
@@ -245,8 +246,8 @@ def test_an_8_bit_cache_and_uneven_prompts_on_a_mesh(single, tokenizer):
 @pytest.mark.parametrize(
     "family", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "deepseek_v3", "lfm2", "phi3"]
 )
-@pytest.mark.filterwarnings("ignore:.*does not divide", "ignore:.*takes sinks")
 def test_other_families_decode_and_train_as_on_one_device(family, tmp_path):
+    warnings.filterwarnings("ignore", ".*(does not divide|takes sinks)")
     tokens = np.arange(32).reshape(2, 16)
 
     def results(mesh):

@@ -8,6 +8,7 @@ import pytest
 
 import jaxint4 as j4
 from jaxint4.calibration.networks import folding, passes
+from jaxint4.calibration.networks.decoder import Decoder
 from jaxint4.checkpoints.foreign.packed import why_no_experts
 from jaxint4.generation.decoding import decode
 from jaxint4.generation.prefill import prefill
@@ -75,8 +76,11 @@ def test_a_family_does_everything(family, tmp_path):
     original = j4.load(write(family, tmp_path))
     check_generation(j4.load(tmp_path, format=j4.INT4))
     tokens = np.random.default_rng(0).integers(259, size=(8, 64))
-    model = j4.calibrate(original, method="gptq", effort=8)
-    ours, plain = (j4.evaluate(x, tokens, original).kl for x in (model, j4.quantize(original)))
+    # A random model's own text repeats itself, so it is given other random tokens too.
+    model = j4.calibrate(original, data=(tokens * 7 + 1) % 259, method="gptq", effort=8)
+    ours, plain = (
+        Decoder(x).distance(Decoder(original), tokens) for x in (model, j4.quantize(original))
+    )
     assert ours < 0.95 * plain
 
     tuned = j4.Trainer(j4.add_lora(model, 4), optax.adam(4e-3)).fit([tokens] * 8)
