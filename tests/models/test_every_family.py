@@ -63,11 +63,16 @@ def check_generation(model):
 def check_exports(model, adapted, folder):
     layouts = ["native", "dense"]
     layouts += [] if why_no_experts("gptq", model.config) else ["gptq"]
-    for layout in [*layouts, "peft"]:
-        saved = adapted if layout == "peft" else model
-        j4.save(saved, folder / layout, layout)
-        np.testing.assert_allclose(j4.load(folder / layout)(TOKENS), saved(TOKENS), atol=0.02)
-        assert j4.summary(folder / layout).layers
+    for layout in layouts:
+        j4.save(model, folder / layout, layout)
+        np.testing.assert_allclose(j4.load(folder / layout)(TOKENS), model(TOKENS), atol=0.02)
+    # Adapters multiply in bfloat16, whose rounding can send a token to another expert. So their
+    # export is checked by its weights, to within the rounding of the factors.
+    j4.save(adapted, folder / "peft", "peft")
+    both = (jax.tree.leaves(j4.dequantize(x)) for x in (j4.load(folder / "peft"), adapted))
+    for found, wanted in zip(*both, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-4)
+    assert all(j4.summary(folder / layout).layers for layout in [*layouts, "peft"])
 
 
 @pytest.mark.slow
@@ -75,9 +80,9 @@ def check_exports(model, adapted, folder):
 def test_a_family_does_everything(family, tmp_path):
     original = j4.load(write(family, tmp_path))
     check_generation(j4.load(tmp_path, format=j4.INT4))
-    tokens = np.random.default_rng(0).integers(259, size=(8, 64))
+    tokens, others = np.split(np.random.default_rng(0).integers(259, size=(40, 64)), [8])
     # A random model's own text repeats itself, so it is given other random tokens too.
-    model = j4.calibrate(original, data=(tokens * 7 + 1) % 259, method="gptq", effort=8)
+    model = j4.calibrate(original, data=others, method="gptq", effort=8)
     ours, plain = (
         Decoder(x).distance(Decoder(original), tokens) for x in (model, j4.quantize(original))
     )
